@@ -1,0 +1,193 @@
+"""ndarray to Tensor and back. Decoding trusts nothing, and names the field in every error."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from batchloom_proto.errors import invalid, quoted
+from batchloom_proto.v1 import batchloom_pb2 as pb
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+STRING: DType = np.dtype(object)  # An array of `bytes`.
+MAX_RANK = 30  # numpy 1.x stops at 32 dimensions, and packing adds one.
+
+_IRREGULAR = {pb.BFLOAT16: BFLOAT16, pb.STRING: STRING}
+DTYPES: dict[int, DType] = {
+    code: _IRREGULAR[code] if code in _IRREGULAR else np.dtype(name.lower())
+    for name, code in pb.DataType.items()
+    if code
+}
+CODES = {dtype: pb.DataType.ValueType(code) for code, dtype in DTYPES.items()}
+REAL_DTYPES = frozenset(dtype for code, dtype in DTYPES.items() if code <= pb.UINT64)
+"""The 12 dtypes of TopK and SegmentMax."""
+_FIXED_SIZE_DTYPES = frozenset(CODES) - {STRING}
+
+_LIST_DTYPES = {
+    "float_values": np.float32,
+    "double_values": np.float64,
+    "int_values": np.int64,
+    "uint_values": np.uint64,
+    "bool_values": np.bool_,
+    "string_values": object,
+}
+_STRING_OVERHEAD_BYTES = 48  # The pointer and the header of a `bytes` object.
+
+
+def dtype_name(dtype: DType) -> str:
+    return "string" if dtype == STRING else dtype.name
+
+
+def memory_bytes(array: Array) -> int:
+    """Like `nbytes`, but counting the strings that an object array points to."""
+    if array.dtype.hasobject:
+        return sum(map(len, array.flat)) + array.size * _STRING_OVERHEAD_BYTES
+    return array.nbytes
+
+
+def _as_strings(array: Array, field: str) -> Array:
+    strings = [item.encode(errors="surrogateescape") if isinstance(item, str) else item for item in array.flat]
+    for item in strings:
+        if not isinstance(item, bytes):
+            raise invalid(f"{field} holds {quoted(item)}; an array of objects must hold only bytes or str")
+    return np.array(list(map(bytes, strings)), object).reshape(array.shape)
+
+
+def canonical(value: Any, field: str) -> Array:
+    """Anything that numpy can view, as a C-contiguous array in native byte order that a Tensor can carry."""
+    if type(value) is np.ndarray and value.dtype in _FIXED_SIZE_DTYPES and value.flags.c_contiguous:
+        return value
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+            array = np.asarray(value, object)  # numpy's own string types drop trailing zero bytes.
+    except Exception as error:
+        raise invalid(f"{field} cannot be read as an array: {error}") from None
+    if array.dtype.kind in "OSUT":
+        return _as_strings(array, field)
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    if dtype not in CODES:
+        raise invalid(f"{field} has dtype {array.dtype}, which a tensor cannot carry")
+    return np.asarray(array, dtype, order="C")
+
+
+def checked_size(shape: Shape, field: str) -> int:
+    """The element count of a shape that a caller sent."""
+    if len(shape) > MAX_RANK:
+        raise invalid(f"{field} has rank {len(shape)}; the most is {MAX_RANK}")
+    if any(extent < 0 for extent in shape):
+        raise invalid(f"{field} has shape {list(shape)}; dimensions must not be negative")
+    # numpy refuses such shapes even when another dimension is 0.
+    if math.prod(filter(None, shape)) >= 2**46:
+        raise invalid(f"{field} has shape {list(shape)}; its dimensions must multiply to less than 2^46")
+    return math.prod(shape)
+
+
+@functools.lru_cache(1024)
+def _layout(code: int, shape: Shape, field: str) -> tuple[DType, Shape, int]:
+    if code not in DTYPES:
+        problem = f"has dtype {code}" if code else "is missing or has no dtype"
+        raise invalid(f"{field} {problem}; it needs one of {', '.join(pb.DataType.keys()[1:])}")
+    return DTYPES[code], shape, checked_size(shape, field)
+
+
+def layout(tensor: pb.Tensor, field: str) -> tuple[DType, Shape, int]:
+    """A tensor's dtype, shape and element count, without touching its elements."""
+    return _layout(tensor.dtype, tuple(tensor.shape[:]), field)
+
+
+def from_bytes(content: bytes, dtype: DType, shape: Shape, field: str, count: int = 1) -> Array:
+    """A read-only view, of shape [count, *shape], of little-endian elements."""
+    needed = count * math.prod(shape) * dtype.itemsize
+    if len(content) != needed:
+        each = f" for each of {count} tags" if count > 1 else ""
+        raise invalid(f"{field} has {len(content)} bytes, but {dtype.name} {list(shape)}{each} needs {needed}")
+    return np.ndarray((count, *shape), dtype, content)
+
+
+def narrowed(values: Array, dtype: DType, field: str) -> Array:
+    """Listed values as `dtype`. Floats are rounded; an integer that does not fit is refused."""
+    if dtype.kind in "iu" and values.size:
+        limits = np.iinfo(dtype)
+        for extreme in (int(values.min()), int(values.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise invalid(f"{field} holds {extreme}, which does not fit {dtype.name}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(dtype, copy=False)
+
+
+def _list_fields(dtype: DType) -> Sequence[str]:
+    """The value lists that can hold this dtype, the natural one first."""
+    if dtype.kind in "iu":
+        return ("int_values", "uint_values") if dtype.kind == "i" else ("uint_values", "int_values")
+    if dtype.kind in "bO":
+        return ("bool_values",) if dtype.kind == "b" else ("string_values",)
+    is_double = dtype in (np.float64, np.complex128)
+    return ("double_values", "float_values") if is_double else ("float_values", "double_values")
+
+
+def _part_dtype(dtype: DType) -> DType:
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def lists_used(tensor: pb.Tensor) -> list[str]:
+    return [name for name in _LIST_DTYPES if getattr(tensor, name)]
+
+
+def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array:
+    """The tensors of `count` requests, as one array of shape [count, *shape]."""
+    dtype, shape, size = layout(tensor, field)
+    content = tensor.content
+    # With the content gone, anything left beside the dtype and shape shows in the field count, at little cost.
+    tensor.ClearField("content")
+    if len(tensor.ListFields()) == 1 + bool(shape) and not dtype.hasobject:
+        return from_bytes(content, dtype, shape, field, count)
+    if tensor.shared_offsets:
+        raise invalid(f"{field} has shared_offsets, which need a stream with a shared-memory region")
+    accepted = _list_fields(dtype)
+    used = ["content"] * bool(content) + lists_used(tensor) or [accepted[0]]
+    if len(used) > 1 or used[0] not in accepted:
+        raise invalid(f"{field} is {dtype_name(dtype)} and sets {' and '.join(used)}; set only {accepted[0]}")
+    listed = getattr(tensor, used[0])
+    needed = count * size * (2 if dtype.kind == "c" else 1)
+    if len(listed) != needed:
+        raise invalid(f"{field} has {len(listed)} {used[0]}, but shape {list(shape)} needs {needed}")
+    values: Array = np.array(listed[:], _LIST_DTYPES[used[0]])
+    return narrowed(values, _part_dtype(dtype), field).view(dtype).reshape(count, *shape)
+
+
+def decode(tensor: pb.Tensor, field: str) -> Array:
+    """The tensor as an array, which may be read-only. Takes the content out of `tensor`."""
+    return decode_packed(tensor, field, 1)[0, ...]
+
+
+def encode_layout(tensor: pb.Tensor, dtype: DType, shape: Shape) -> None:
+    tensor.dtype = CODES[dtype]
+    tensor.shape.extend(shape)
+
+
+def encode_elements(tensor: pb.Tensor, arrays: Sequence[Array]) -> None:
+    """Give `tensor` the elements of C-contiguous arrays of its dtype and shape, one array after another."""
+    if arrays[0].dtype.hasobject:
+        for array in arrays:
+            tensor.string_values.extend(array.flat)
+    else:
+        tensor.content = b"".join(arrays)
+
+
+def encode(tensor: pb.Tensor, array: Array, *, as_list: bool = False) -> None:
+    """Fill an empty `tensor` from a C-contiguous array, as bytes or as the value list for its dtype."""
+    encode_layout(tensor, array.dtype, array.shape)
+    if as_list:
+        name = _list_fields(array.dtype)[0]
+        getattr(tensor, name).extend(array.ravel().view(_part_dtype(array.dtype)).astype(_LIST_DTYPES[name]).tolist())
+    else:
+        encode_elements(tensor, (array,))
