@@ -1,0 +1,66 @@
+"""gRPC channels with the options that batchloom needs, and their errors as ours."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from batchloom_proto.errors import BatchloomError, invalid
+from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. Without `ca`, the usual public roots are trusted. `cert` and `key` are for mutual TLS."""
+
+    ca: _Path | None = None
+    cert: _Path | None = None
+    key: _Path | None = None
+    server_name: str | None = None
+    """The name that the server's certificate must have, if it is not the target's host."""
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if bool(self.cert) != bool(self.key):
+            raise invalid("mutual TLS needs both a cert and a key")
+        try:
+            files = [Path(path).read_bytes() if path else None for path in (self.ca, self.key, self.cert)]
+        except OSError as error:
+            raise invalid(f"cannot read {error.filename}: {error.strerror}") from None
+        return grpc.ssl_channel_credentials(*files)
+
+
+def channel_options(tls: Tls | None) -> list[tuple[str, int | str]]:
+    options: dict[str, int | str] = {
+        "grpc.max_receive_message_length": -1,
+        "grpc.lb_policy_name": "round_robin",
+        # A sidecar comes back within seconds. gRPC's own back-off grows to two minutes.
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 500,
+        "grpc.dns_min_time_between_resolutions_ms": 1000,
+        "grpc.keepalive_time_ms": KEEPALIVE_MS,
+        "grpc.http2.max_pings_without_data": 0,
+        # Otherwise every channel to a target shares one connection, and its back-off.
+        "grpc.use_local_subchannel_pool": 1,
+        # The clients retry for themselves, and gRPC would keep a copy of each message in case.
+        "grpc.enable_retries": 0,
+    }
+    if tls and tls.server_name:
+        options["grpc.ssl_target_name_override"] = tls.server_name
+    return list(options.items())
+
+
+def open_channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
+    if tls:
+        return grpc.aio.secure_channel(target, tls.credentials(), channel_options(tls))
+    return grpc.aio.insecure_channel(target, channel_options(tls))
+
+
+def from_rpc_error(error: grpc.aio.AioRpcError) -> BatchloomError:
+    pushback = str((error.trailing_metadata() or {}).get(PUSHBACK_HEADER, ""))
+    message = error.details() or ""
+    if "message larger than max" in message:  # gRPC refused it before the server could name the flag.
+        message += "; the server's limit is --max-message-bytes"
+    return BatchloomError(error.code(), message, int(pushback) if pushback.isdecimal() else None)
