@@ -1,0 +1,3 @@
+from batchloom_server.cli import main
+
+main(prog_name="batchloom")

@@ -1,0 +1,10 @@
+"""The bytes that admitted requests may hold between them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Budget:
+    max_bytes: int
+    max_requests: int
+    held_bytes: int = 0
