@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint stubs lock
+
+demo: .venv/installed
+	$(BIN)/batchloom demo
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The generator is pinned low, in an environment of its own: stubs do not load on a runtime older than it.
+stubs: .venv/installed
+	$(BIN)/uv venv -q --allow-existing -p $(BIN)/python .venv-stubs
+	$(BIN)/uv pip install -q -p .venv-stubs -r requirements/stubs.txt
+	proto/generate.sh .venv-stubs/bin/python
+
+LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
+lock:
+	$(LOCK) pyproject.toml --all-extras --group dev -o requirements/dev.lock
+	$(LOCK) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
+
+.venv/installed: pyproject.toml requirements/dev.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c requirements/dev.lock uv
+	$(BIN)/uv pip install -q -p .venv -r requirements/dev.lock -e .
+	touch $@
