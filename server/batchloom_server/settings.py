@@ -122,6 +122,9 @@ class Settings(Batching, frozen=True, kw_only=True):
     log_format: Annotated[Literal["text", "json"], _help("Format of the log on standard error.")] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("Least severe level to log.")] = "info"
     tracing: Annotated[bool, _help("Export OpenTelemetry spans. Needs batchloom[tracing].")] = False
+    batching_parameters_file: Annotated[
+        Text | None, _help("A TensorFlow Serving batching file. Every other source of settings overrides it.")
+    ] = None
     queues: dict[str, Batching] = field(default_factory=dict)
     ops: dict[str, OpSettings] = field(default_factory=dict)
 
