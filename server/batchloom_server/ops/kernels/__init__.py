@@ -1,4 +1,8 @@
-"""TopK and SegmentMax over a whole batch, on order-preserving integer keys."""
+"""TopK and SegmentMax over a whole batch.
+
+Arrays are C-contiguous and native-endian, and may be read-only. Every function may be called from several threads
+at once. This module checks arguments and allocates results; the work is done by the machine code of `native`.
+"""
 
 from typing import Any
 
@@ -6,51 +10,91 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .layout import ELEMENT_BYTES, OUTPUT_SLACK_BYTES, Encoding
+from .library import library
+
 __all__ = ["first_descent", "segment_max", "top_k", "warm_up"]
 
 Array = NDArray[Any]
 
-
-def _keys(x: Array) -> Array:
-    """One integer for each bit pattern, ordered as the values are, with -0 below +0 and every NaN on top."""
-    if x.dtype.kind in "iu":
-        return x
-    bits = x.view(f"i{x.itemsize}")
-    negative_nans = (1 << int(ml_dtypes.finfo(x.dtype).nmant)) - 1
-    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits) - negative_nans
+_DTYPES = [np.dtype(f"{kind}{size}") for kind in "iu" for size in ELEMENT_BYTES]
+_DTYPES += [np.dtype(scalar) for scalar in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
+_ENCODINGS = {dtype: np.array(Encoding.of(dtype), np.int64) for dtype in _DTYPES}
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_ID_DTYPES = (_INT32, _INT64)
+_MAX_COLUMNS = 2**31 - 1
+# Below this, a scan ends sooner than the GIL could be handed to another thread and won back.
+_IDS_WORTH_RELEASING_THE_GIL = 100_000
 
 
 def top_k(rows: Array, ks: Array) -> tuple[Array, Array]:
-    """The ks[i] largest values of each row and their indices, flat, row after row."""
-    with np.errstate(invalid="ignore"):
-        wide = rows if rows.dtype.kind in "iu" else rows.astype(np.float64)
-    order = rows.shape[1] - 1 - np.argsort(wide[:, ::-1], axis=1, kind="stable")[:, ::-1]
-    wanted = np.arange(rows.shape[1]) < ks[:, None]
-    return np.take_along_axis(rows, order, axis=1)[wanted], order[wanted].astype(np.int32)
+    """The ks[i] largest values of each row and their int32 indices, both flat, row after row.
+
+    Values descend and keep their exact bits. Every NaN ranks above infinity, and ties go to the lower index.
+    """
+    encoding = _encoding_of(rows)
+    row_count, columns = rows.shape
+    _check_vector("ks", ks, row_count, (_INT64,))
+    if columns > _MAX_COLUMNS:
+        raise ValueError(f"rows has {columns} columns, and an int32 index can address {_MAX_COLUMNS}")
+    code = library()
+    total = code.count_top_k(rows, ks)
+    if total < 0:
+        raise ValueError(f"ks must lie between 0 and the row width, {columns}")
+    values, indices = np.empty(total, rows.dtype), np.empty(total, _INT32)
+    if total and code.top_k[rows.itemsize](rows, encoding, ks, values, indices):
+        raise MemoryError(f"no scratch memory for TopK over rows of {columns} columns")
+    return values, indices
 
 
 def segment_max(data: Array, ids: Array, bounds: Array, first_ids: Array) -> tuple[Array, Array]:
-    """The maxima of each piece's segments, and where each piece's output rows begin and end."""
-    output_bounds = np.zeros(len(bounds), np.int64)
-    np.cumsum(ids[bounds[1:] - 1] - first_ids + 1, out=output_bounds[1:])
-    output = np.zeros((output_bounds[-1], data.shape[1]), data.dtype)
-    if not output.size:
-        return output, output_bounds
-    targets = ids[: bounds[-1]] + np.repeat(output_bounds[:-1] - first_ids, np.diff(bounds))
-    present, starts = np.unique(targets, return_index=True)
-    maxima = np.maximum.reduceat(_keys(data[: bounds[-1]]), starts)
-    if data.dtype.kind not in "iu":
-        maxima += (1 << int(ml_dtypes.finfo(data.dtype).nmant)) - 1
-        maxima = np.where(maxima < 0, maxima ^ np.iinfo(maxima.dtype).max, maxima).view(data.dtype)
-    output[present] = maxima
-    return output, output_bounds
+    """The segment maxima of a batch of pieces, and the bounds of each piece's rows in that output.
+
+    Piece j is rows bounds[j]:bounds[j + 1], and its output holds segments first_ids[j] to its last id; a segment with
+    no rows is 0. The caller must have checked that each piece's ids are sorted: they address memory.
+
+    The maximum is taken in a total order of bit patterns, with NaNs on top and +0 above -0. So reducing partial
+    results again gives the very bits that one reduction would.
+    """
+    encoding = _encoding_of(data)
+    row_count, columns = data.shape
+    _check_vector("ids", ids, row_count, _ID_DTYPES)
+    _check_vector("first_ids", first_ids, len(first_ids), (_INT64,))
+    _check_vector("bounds", bounds, len(first_ids) + 1, (_INT64,))
+    code = library()
+    output_bounds = np.empty(len(bounds), _INT64)
+    total = code.count_segments(ids.itemsize, ids, bounds, first_ids, output_bounds)
+    if total < 0:
+        raise ValueError("each piece must have rows within data, and ids from its first id up that int64 can count")
+    if not columns:
+        return np.empty((total, 0), data.dtype), output_bounds
+    output = np.empty((total + OUTPUT_SLACK_BYTES // (columns * data.itemsize) + 1, columns), data.dtype)
+    code.segment_max[data.itemsize](ids.itemsize, data, encoding, ids, bounds, first_ids, output, output_bounds)
+    return output[:total], output_bounds
 
 
 def first_descent(ids: Array) -> int:
     """The first i with ids[i] < ids[i - 1], or -1."""
-    descents = np.flatnonzero(ids[1:] < ids[:-1])
-    return int(descents[0]) + 1 if len(descents) else -1
+    count = len(ids)
+    _check_vector("ids", ids, count, _ID_DTYPES)
+    code = library()
+    scan = code.first_descent if count < _IDS_WORTH_RELEASING_THE_GIL else code.first_descent_without_gil
+    return scan(ids.itemsize, ids)
 
 
 def warm_up() -> None:
-    """Make every kernel ready to run."""
+    """Load every kernel, compiling them first if no cache has them. No later call compiles or loads anything."""
+    library()
+
+
+def _encoding_of(matrix: Array) -> Array:
+    encoding = _ENCODINGS.get(matrix.dtype)
+    if encoding is None or matrix.ndim != 2 or not matrix.flags.c_contiguous:
+        raise ValueError(f"expected a C-contiguous matrix of a supported dtype, got {matrix.dtype} {matrix.shape}")
+    return encoding
+
+
+def _check_vector(name: str, vector: Array, length: int, dtypes: tuple[np.dtype[Any], ...]) -> None:
+    if vector.dtype not in dtypes or vector.shape != (length,) or not vector.flags.c_contiguous:
+        allowed = " or ".join(map(str, dtypes))
+        raise ValueError(f"{name} must be a contiguous {allowed} [{length}], got {vector.dtype} {list(vector.shape)}")

@@ -1,0 +1,99 @@
+"""Reading a row for TopK, and finding its single best element."""
+
+from typing import NamedTuple
+
+from ..layout import Encoding
+from .machine import Pointer, inlined, lowest, trailing_zeros
+from .ordering import may_tie, score_of, settle
+from .simd import (
+    Vector,
+    bits_of,
+    fold_maximum,
+    full,
+    lane_count,
+    lanes_by_count,
+    lanes_by_size,
+    largest_lane,
+    load,
+    load_within,
+    maximum,
+    smallest_lane,
+    where,
+)
+
+SPAN = 32  # elements that are handled at once
+SHORT_ROW = 8
+span_lanes, short_lanes, stride_lanes = lanes_by_count(SPAN), lanes_by_count(SHORT_ROW), lanes_by_size(128)
+_MOST_STRIDES = 127  # as many as an 8-bit lane can number
+
+
+class Row(NamedTuple):
+    bits: Pointer
+    length: int
+    readable: int  # elements from the row's start to the end of the batch
+    encoding: Encoding
+
+
+@inlined
+def ranks_at(row: Row, start: int, lanes: Vector) -> Vector:
+    """A vector of ranks. Lanes past the end of the row hold anything."""
+    return settle(score_of(load_within(row.bits, start, row.readable, lanes), row.encoding), row.encoding)
+
+
+@inlined
+def highest_score(row: Row, start: int, end: int) -> int:
+    lanes = span_lanes(row.bits)
+    best = full(lanes, lowest(row.bits))
+    while start + SPAN <= end:
+        best = maximum(best, score_of(load(row.bits, start, lanes), row.encoding))
+        start += SPAN
+    if start < end:
+        scores = score_of(load_within(row.bits, start, row.readable, lanes), row.encoding)
+        best = where(lanes < end - start, maximum(best, scores), best)
+    return int(largest_lane(best))
+
+
+@inlined
+def _locate_highest_score(row: Row) -> tuple[int, int]:
+    """The highest score and the start of the first stride that has it, in one pass with no branch on the data."""
+    lanes = stride_lanes(row.bits)
+    stride = lane_count(lanes)
+    last_start = row.length - stride  # the last stride overlaps the one before it
+    highest, highest_start = lowest(row.bits), 0
+    start = 0
+    while start < row.length:
+        first, end = start, min(start + _MOST_STRIDES * stride, row.length)
+        best = full(fold_maximum(lanes), lowest(row.bits))
+        number = best_number = full(best, 0)
+        while start < end:
+            scores = fold_maximum(score_of(load(row.bits, min(start, last_start), lanes), row.encoding))
+            best_number = maximum(best_number, number & (scores > best))
+            best, number = maximum(best, scores), number + 1
+            start += stride
+        score = largest_lane(best)
+        if score > highest:
+            highest = score
+            highest_start = first + stride * smallest_lane(where(best == score, best_number, _MOST_STRIDES))
+    return highest, min(highest_start, last_start)
+
+
+@inlined
+def best_index(row: Row) -> int:
+    """TopK for k = 1."""
+    if row.length <= SHORT_ROW:
+        lanes = short_lanes(row.bits)
+        ranks = where(lanes < row.length, ranks_at(row, 0, lanes), lowest(row.bits))
+        return int(trailing_zeros(bits_of(ranks == largest_lane(ranks))))
+    if row.length < lane_count(stride_lanes(row.bits)):
+        score, start = highest_score(row, 0, row.length), 0
+    else:
+        score, start = _locate_highest_score(row)
+        if may_tie(score, row.encoding):
+            start = 0
+    span = span_lanes(row.bits)
+    rank = settle(full(span, score), row.encoding)
+    while True:
+        found = bits_of(ranks_at(row, start, span) == rank)
+        if found:
+            return int(start + trailing_zeros(found))
+        start += SPAN
