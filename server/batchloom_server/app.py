@@ -5,10 +5,12 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from batchloom_server import listeners
+from batchloom_server.api.rpc import Methods
 from batchloom_server.clock import Clock, SystemClock
 from batchloom_server.service import Service
 from batchloom_server.settings import Settings, SettingsError
@@ -17,6 +19,23 @@ from batchloom_server.transport import GrpcTransport
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.5  # The least time that replies get to reach their callers, after the last is ready.
+
+
+class Transport(Protocol):
+    async def start(self, addresses: Sequence[listeners.Address]) -> list[listeners.Address]:
+        """Returns once it listens, with any port 0 filled in."""
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Let replies reach their callers, for at most this long."""
+
+
+@dataclass
+class Listening:
+    """Where a server listens, already checked, and with what."""
+
+    addresses: list[listeners.Address]
+    http: listeners.TcpAddress | None
+    transport: Callable[[Methods, Settings], Transport] = GrpcTransport
 
 
 @dataclass
@@ -51,15 +70,17 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterator[Server]:
-    """Listens on entry, before the ops are warm, and drains on exit."""
-    addresses, http = listeners.prepare(settings)
+async def running(
+    settings: Settings, clock: Clock | None = None, listening: Listening | None = None
+) -> AsyncIterator[Server]:
+    """Listens on entry, before the ops are warm, and drains on exit. Without `listening`, it does so on grpcio."""
+    listening = listening or Listening(*listeners.prepare(settings))
     async with contextlib.AsyncExitStack() as stack:
         service = Service(settings, clock or SystemClock())
         stack.callback(service.close)
-        http_address = _observe(service, http, stack)
-        transport = GrpcTransport(service.methods, settings)
-        bound = await transport.start(addresses)
+        http_address = _observe(service, listening.http, stack)
+        transport = listening.transport(service.methods, settings)
+        bound = await transport.start(listening.addresses)
         warm = asyncio.create_task(service.warm_up())
         stack.callback(warm.cancel)
         try:
@@ -72,11 +93,15 @@ async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterat
 
 
 async def serve(settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT."""
+    """Serve on grpcio until SIGTERM or SIGINT."""
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with running(settings) as server:
+    await serve_until(signalled, settings)
+
+
+async def serve_until(signalled: asyncio.Event, settings: Settings, listening: Listening | None = None) -> None:
+    async with running(settings, listening=listening) as server:
         stop = asyncio.create_task(signalled.wait())
         await asyncio.wait([server.warm, stop], return_when=asyncio.FIRST_COMPLETED)
         if server.warm.done():

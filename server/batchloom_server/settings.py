@@ -89,6 +89,10 @@ class Settings(Batching, frozen=True, kw_only=True):
     listen: Annotated[tuple[Text, ...], Meta(min_length=1), _help("HOST:PORT or unix:PATH. Repeatable.")] = (
         DEFAULT_ADDRESS,
     )
+    transport: Annotated[
+        Literal["grpcio", "envoy"],
+        _help("What speaks gRPC. envoy is faster on unary calls, and needs batchloom[envoy]."),
+    ] = "grpcio"
     http_listen: Annotated[Text | None, _help("HOST:PORT for /metrics, /livez and /readyz.")] = None
     # Protocol Buffers stop at 2 GiB.
     max_message_bytes: Annotated[

@@ -43,6 +43,10 @@ def serve(**flags: Any) -> None:
         settings = load_settings({name: value for name, value in flags.items() if value not in (None, ())}, os.environ)
         process.configure_logging(settings)
         process.tune()
+        if settings.transport == "envoy":
+            from batchloom_server.envoy.launch import become_envoy
+
+            become_envoy(settings)
         from batchloom_server import app
 
         uvloop.run(app.serve(settings))
