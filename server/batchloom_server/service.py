@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 
+from batchloom_proto.compat import inference_pb2, tensorflow_serving_pb2
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.v1 import batchloom_pb2
 from batchloom_proto.wire import SERVICE
@@ -18,6 +19,9 @@ from batchloom_server.api.native import NativeApi
 from batchloom_server.api.reflection import reflection_methods
 from batchloom_server.api.rpc import Methods
 from batchloom_server.api.stream import StreamApi
+from batchloom_server.api.tf_serving import TfServingApi
+from batchloom_server.api.v2.infer import InferApi
+from batchloom_server.api.v2.metadata import MetadataApi
 from batchloom_server.batchers import Batchers
 from batchloom_server.batching.rendezvous import Rendezvous
 from batchloom_server.budget import Budget
@@ -25,8 +29,11 @@ from batchloom_server.clock import Clock
 from batchloom_server.engine import Engine
 from batchloom_server.gateway import Gateway
 from batchloom_server.settings import Settings
+from batchloom_server.statistics import Statistics
 
 log = logging.getLogger(__name__)
+
+_REFLECTED = (batchloom_pb2, inference_pb2, tensorflow_serving_pb2, health_pb2)
 
 
 async def _in_daemon_thread(work: Callable[[], None]) -> None:
@@ -53,6 +60,9 @@ class Service:
         self.batchers = Batchers(self.gateway)
         self.rendezvous = Rendezvous(clock, self.engine.budget, settings.max_message_bytes)
         self.streams = StreamApi(self.gateway)
+        self._inference = InferApi(self.gateway)
+        statistics = Statistics(self.gateway.ops, clock)
+        self.engine.observers.append(statistics)
         self.pools = {name: queues[""].workers for name, queues in self.gateway.destinations.items()}
         """The workers of each op."""
         self._is_warm = False
@@ -62,8 +72,11 @@ class Service:
         self.methods: Methods = {
             **NativeApi(self.gateway, self.batchers, self.rendezvous).methods(),
             **self.streams.methods(),
+            **self._inference.methods(),
+            **MetadataApi(self.gateway, statistics, self.is_live, self.is_ready).methods(),
+            **TfServingApi(self.gateway, self.is_ready).methods(),
             **self._health.methods(),
-            **reflection_methods([batchloom_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]),
+            **reflection_methods(module.DESCRIPTOR for module in _REFLECTED),
         }
 
     def is_live(self) -> bool:
@@ -99,6 +112,7 @@ class Service:
         self._is_leaving = True
         self.engine.drain()
         self.streams.drain()
+        self._inference.drain()
         self._health.drain()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_grace_seconds if can_finish else 0):

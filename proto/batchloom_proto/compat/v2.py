@@ -144,9 +144,13 @@ def outputs_of(response: pb.ModelInferResponse) -> dict[str, Array]:
     }
 
 
-def parameters_of(message: pb.ModelInferRequest | pb.ModelInferResponse) -> dict[str, bool | int | float | str | None]:
-    """A message's parameters as plain values. In a reply from batchloom they are the receipt."""
+def plain_values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, bool | int | float | str | None]:
     return {
         name: getattr(parameter, kind) if (kind := parameter.WhichOneof("parameter_choice")) else None
-        for name, parameter in message.parameters.items()
+        for name, parameter in parameters.items()
     }
+
+
+def parameters_of(response: pb.ModelInferResponse) -> dict[str, bool | int | float | str | None]:
+    """A reply's parameters. From batchloom, they are the receipt."""
+    return plain_values(response.parameters)
