@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,11 +14,14 @@ import time
 import urllib.request
 from pathlib import Path
 
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchloom_client import AsyncClient
 from batchloom_server.app import running
 from batchloom_server.config import flag, load_settings
+from batchloom_server.observer import Observer
 
 ROOT = Path(__file__).parent.parent
 BATCHLOOM = [sys.executable, "-m", "batchloom_server"]
@@ -89,6 +93,19 @@ class ServerProcess:
         self._log.close()
 
 
+async def health_of(target):
+    """(ready, live)"""
+    async with grpc.aio.insecure_channel(target) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        replies = [await check(health_pb2.HealthCheckRequest(service=name)) for name in ("", "liveness")]
+    return tuple(reply.status == reply.SERVING for reply in replies)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def read_metric(http, name, **labels):
     """The sum of the samples that have these labels."""
     with urllib.request.urlopen(f"http://{http}/metrics", timeout=20) as response:
@@ -121,25 +138,31 @@ class FakeClock:
             alarm.ring()
 
 
-class LocalServer:
+class LocalServer(Observer):
     """A server on the test's own loop, for tests that wind its clock, hold its workers or look inside."""
 
     def __init__(self, server, client):
         self.target, self.http, self.service = server.addresses[0], server.http_address, server.service
         self.engine, self.clock, self.client = server.service.engine, server.service.gateway.clock, client
+        self._arrivals = 0
+        self.engine.observers.append(self)
+
+    def arrived(self, tasks):
+        self._arrivals += len(tasks)
 
     async def queue(self, call):
         """Start a call, and return its task once the server has admitted or answered it."""
-        before = self.engine.request_count + self.service.rendezvous.held_bytes
+        before = (self._arrivals, self.service.rendezvous.held_bytes)
         task = asyncio.ensure_future(call)
-        await until(lambda: task.done() or self.engine.request_count + self.service.rendezvous.held_bytes != before)
+        await until(lambda: task.done() or (self._arrivals, self.service.rendezvous.held_bytes) != before)
         await asyncio.sleep(0)  # The engine looks for ready batches on the next turn of the loop.
         return task
 
     @contextlib.contextmanager
     def holding(self, op_name="top_k"):
         """Batches of this op stop on their worker until the block ends. Yields the list of those that got there."""
-        op, released, batches = self.service.gateway.ops[op_name], threading.Event(), []
+        op = self.service.gateway.ops.get(op_name, self.service.batchers.op)
+        released, batches = threading.Event(), []
         run, self.engine.inline_work = op.run, -1
 
         def held(batch):
@@ -153,6 +176,9 @@ class LocalServer:
         finally:
             released.set()
 
+    async def metric(self, name, **labels):
+        return await asyncio.to_thread(read_metric, self.http, name, **labels)
+
     def is_at_rest(self):
         engine, pools = self.engine, self.service.pools.values()
         held = (engine.request_count, engine.budget.held_bytes, engine.scheduler.lane_count())
@@ -160,10 +186,10 @@ class LocalServer:
 
 
 @contextlib.asynccontextmanager
-async def local_server(clock=None, *, retries=0, **settings):
+async def local_server(clock=None, *, retries=0, stream=True, **settings):
     async with running(load_settings({"listen": "127.0.0.1:0", "drain_grace_seconds": 1} | settings), clock) as server:
         await server.warm
-        async with AsyncClient(server.addresses[0], retries=retries) as client:
+        async with AsyncClient(server.addresses[0], retries=retries, stream=stream) as client:
             yield LocalServer(server, client)
 
 

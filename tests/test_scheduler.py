@@ -1,0 +1,206 @@
+"""The scheduler, told the time. Times here are in microseconds."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from batchloom_server.batching.scheduler import Queue, Reason, Scheduler, Slots
+
+
+@dataclass(eq=False)
+class Item:
+    rows: int
+    arrived: int
+    limit: int
+    leave_by: int | None = None
+    place: Any = None
+
+
+class Bench:
+    def __init__(self, limit=8, workers=100, timeout=500, **settings):
+        self.scheduler, self.limit, self.workers = Scheduler(), limit, Slots(workers)
+        self.queue = Queue("", (self.workers,), batch_timeout_micros=timeout, **settings)
+
+    def add(self, rows, at=0, signature="a", low=False, queue=None, leave_by=None):
+        item = Item(rows, at * 1000, self.limit, leave_by and leave_by * 1000)
+        return item if self.scheduler.add(item, queue or self.queue, signature, low, at * 1000) else None
+
+    def take(self, at=0):
+        return self.scheduler.take(at * 1000)
+
+    def sizes(self, at=0):
+        return [departure.sizes for departure in iter(lambda: self.take(at), None)]
+
+
+def test_a_partial_batch_leaves_on_its_first_requests_timeout_and_not_before():
+    bench = Bench()
+    bench.add(3, at=0)
+    bench.add(1, at=400)
+    assert bench.take(499) is None
+    assert bench.scheduler.next_wakeup() == 500_000
+    departure = bench.take(500)
+    assert (departure.sizes, departure.reason) == ([3, 1], Reason.TIMEOUT)
+    assert (bench.scheduler.lane_count(), bench.scheduler.next_wakeup()) == (0, None)
+
+
+def test_a_full_batch_leaves_at_once_but_a_smaller_allowed_size_does_not_close_it():
+    bench = Bench(allowed_batch_sizes=(4, 8))
+    bench.add(4)
+    assert bench.take() is None
+    bench.add(4)
+    assert bench.take().reason is Reason.FULL
+
+
+def test_a_misfit_starts_the_next_batch_and_nobody_goes_back():
+    bench = Bench()
+    for rows in (7, 2, 1):
+        bench.add(rows)
+    assert bench.take().reason is Reason.OVERFLOW
+    assert bench.sizes(500) == [[2, 1]]
+
+
+def test_a_ready_batch_keeps_filling_until_a_worker_is_free():
+    bench = Bench(workers=1, timeout=0)
+    bench.add(1)
+    running = bench.take()
+    bench.add(2)
+    assert bench.take(1000) is None
+    bench.add(3, at=2000)
+    bench.scheduler.release(running)
+    assert bench.sizes(2000) == [[2, 3]]
+
+
+def test_capacity_counts_the_open_batch_and_each_lane_apart():
+    bench = Bench(max_enqueued_batches=2)
+    assert bench.add(8) and bench.add(6)
+    assert not bench.add(3)
+    assert bench.add(2)
+    assert bench.add(3, signature="b")
+
+
+def test_a_large_item_leaves_in_parts_and_takes_one_place_in_the_lane():
+    bench = Bench(max_enqueued_batches=2)
+    bench.add(20)
+    assert bench.add(1)
+    parts = [bench.take() for _ in range(3)]
+    assert [(part.skip, part.sizes) for part in parts] == [(0, [8]), (8, [8]), (16, [4])]
+
+
+def test_the_last_part_of_a_large_item_can_be_joined():
+    bench = Bench()
+    bench.add(11)
+    bench.take()
+    bench.add(5)
+    departure = bench.take()
+    assert (departure.skip, departure.sizes) == (8, [3, 5])
+
+
+def test_removing_an_item_frees_its_rows_and_can_make_the_batch_wait_again():
+    bench = Bench()
+    _, leaving = bench.add(3), bench.add(5)
+    bench.scheduler.remove(leaving, 0)
+    assert bench.take(499) is None
+    assert bench.sizes(500) == [[3]]
+
+
+def test_a_deadline_brings_the_batch_forward():
+    bench = Bench()
+    bench.add(1)
+    bench.add(1, at=10, leave_by=200)
+    assert bench.take(199) is None
+    assert bench.take(200).reason is Reason.DEADLINE
+
+
+def test_drain_releases_everything():
+    bench = Bench()
+    bench.add(1)
+    bench.scheduler.drain(0)
+    assert bench.take().reason is Reason.DRAIN
+
+
+def test_queues_take_turns_however_many_lanes_they_have():
+    bench = Bench(timeout=0)
+    quiet = Queue("quiet", (bench.workers,))
+    for signature in "abcd":
+        bench.add(8, signature=signature)
+        bench.add(8, queue=quiet)
+    assert [bench.take().queue.name for _ in range(8)] == ["", "quiet"] * 4
+
+
+def test_a_queue_at_its_share_of_the_workers_lets_others_pass():
+    bench = Bench(timeout=0)
+    capped = Queue("capped", (bench.workers, Slots(1)))
+    for queue in (capped, capped, bench.queue, bench.queue):
+        bench.add(8, queue=queue)
+    assert [departure.queue.name for departure in iter(bench.take, None)] == ["capped", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("rows", "batches"),
+    [((2, 2, 1), [[2, 2], [1]]), ((3, 2), [[3, 2]]), ((1,), [[1]]), ((2, 2), [[2, 2]])],
+    ids=["trimmed", "cut inside a request", "below every size", "already an allowed size"],
+)
+def test_batch_down(rows, batches):
+    bench = Bench(allowed_batch_sizes=(2, 4, 8), batch_down=True)
+    for each in rows:
+        bench.add(each)
+    assert bench.sizes(500) == batches
+
+
+def test_what_batch_down_keeps_waits_only_for_its_own_timeout():
+    bench = Bench(allowed_batch_sizes=(2, 8), batch_down=True)
+    bench.add(2, at=0)
+    bench.add(1, at=300)
+    assert bench.sizes(500) == [[2]]
+    assert bench.sizes(799) == []
+    assert bench.sizes(800) == [[1]]
+
+
+def test_low_priority_rides_only_in_padding():
+    bench = Bench(allowed_batch_sizes=(4, 8))
+    bench.add(1, low=True), bench.add(1, low=True), bench.add(1, low=True)
+    bench.add(2, at=100)
+    assert bench.take(599) is None
+    assert bench.sizes(600) == [[2, 1, 1], [1]]
+
+
+def test_low_priority_runs_after_every_urgent_batch():
+    bench = Bench(timeout=0)
+    bench.add(1, low=True)
+    bench.add(2, signature="b")
+    bench.add(3)
+    assert bench.sizes() == [[2], [3], [1]]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_every_row_leaves_exactly_once_unless_removed(seed):
+    rng = random.Random(seed)
+    allowed = rng.choice([(), (8,), (2, 5, 8)])
+    bench = Bench(workers=2, timeout=rng.choice([0, 30]), allowed_batch_sizes=allowed, batch_down=rng.random() < 0.5)
+    sent, running = {}, []
+
+    def take(now):
+        while departure := bench.take(now):
+            running.append(departure)
+            assert 0 < sum(departure.sizes) <= 8
+            assert departure.skip == sent[departure.items[0]]
+            for item, size in zip(departure.items, departure.sizes):
+                sent[item] += size
+
+    for now in range(0, 2000, 5):
+        if item := bench.add(rng.choice([1, 1, 2, 3, 8, 19]), now, rng.choice("ab"), rng.random() < 0.3):
+            sent[item] = 0
+        if rng.random() < 0.2 and (waiting := [item for item in sent if item.place]):
+            leaver = rng.choice(waiting)
+            bench.scheduler.remove(leaver, now * 1000)
+            del sent[leaver]
+        while running and rng.random() < 0.5:
+            bench.scheduler.release(running.pop())
+        take(now)
+        assert bench.scheduler.queued_rows() == sum(item.rows - rows for item, rows in sent.items())
+    bench.workers.capacity = 10**6
+    take(10**6)
+    assert all(rows == item.rows for item, rows in sent.items())
+    assert bench.scheduler.lane_count() == 0
