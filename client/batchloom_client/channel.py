@@ -12,6 +12,10 @@ from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER
 _Path = str | os.PathLike[str]
 
 
+class NoRetry(BatchloomError):
+    """An error after which the call must not be sent again, even if it is UNAVAILABLE."""
+
+
 @dataclass(frozen=True)
 class Tls:
     """Paths of PEM files. Without `ca`, the usual public roots are trusted. `cert` and `key` are for mutual TLS."""
@@ -63,4 +67,6 @@ def from_rpc_error(error: grpc.aio.AioRpcError) -> BatchloomError:
     message = error.details() or ""
     if "message larger than max" in message:  # gRPC refused it before the server could name the flag.
         message += "; the server's limit is --max-message-bytes"
-    return BatchloomError(error.code(), message, int(pushback) if pushback.isdecimal() else None)
+    if pushback and not pushback.isdecimal():  # By gRPC's rules, a negative or unreadable one forbids a retry.
+        return NoRetry(error.code(), message)
+    return BatchloomError(error.code(), message, int(pushback) if pushback else None)

@@ -13,9 +13,9 @@ import grpc
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from batchloom_client.channel import Tls, from_rpc_error, open_channel
+from batchloom_client.channel import NoRetry, Tls, from_rpc_error, open_channel
 from batchloom_client.forms import Form
-from batchloom_client.link import Call, Link, NoRetry
+from batchloom_client.link import Call, Link
 from batchloom_client.results import Shared, read_receipts
 from batchloom_proto import errors, tensors
 from batchloom_proto.errors import BatchloomError
@@ -24,6 +24,7 @@ from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE, SHARED_NAME_HEADER
 
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.01, 2.0
+_SETTLE_SECONDS = 0.01
 _MAX_TIMEOUT_SECONDS = 10**8
 _MAX_WIRE_BYTES = 2000 * 2**20
 _UNARY: dict[str, tuple[str, Any]] = {
@@ -93,6 +94,8 @@ class Connection:
         await asyncio.gather(*self._link_tasks, return_exceptions=True)
         if self._channel is not None:
             await self._channel.close()
+            # gRPC reports each cancelled operation to this loop a moment later, and logs an error if it has closed.
+            await asyncio.sleep(_SETTLE_SECONDS)
 
     def _open_channel(self) -> grpc.aio.Channel:
         if self._is_closed:

@@ -1,6 +1,5 @@
 """A form is everything about a request but its elements. Requests with one form travel together."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -18,6 +17,8 @@ Kind = Literal["top_k", "segment_max", "call"]
 OpRequest = pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest
 
 _RESULTS: dict[Kind, type[Result]] = {"top_k": TopKResult, "segment_max": SegmentMaxResult, "call": CallResult}
+_MAX_FORMS = 4096
+_forms: dict[tuple[Any, ...], "Form"] = {}
 
 
 def as_int64(value: Any, field: str) -> int:
@@ -69,9 +70,20 @@ class Form:
             tensors.encode_elements(tensor, arrays)
 
 
-@functools.lru_cache(4096)
-def form_of(kind: Kind, op: str, k: int | None, queue: str, priority: Priority, *specs: str | DType | Shape) -> Form:
-    """`specs` is each input's name, dtype and shape in turn, flat because this is looked up for every request."""
+def form_of(*key: Any) -> Form:
+    """The form for the arguments of `_new_form`, which are flat because this is looked up for every request."""
+    try:
+        return _forms[key]
+    except (KeyError, TypeError):  # What cannot be hashed is no valid argument either, and is refused by name.
+        form = _new_form(*key)
+    if len(_forms) >= _MAX_FORMS:
+        _forms.clear()
+    _forms[key] = form
+    return form
+
+
+def _new_form(kind: Kind, op: str, k: int | None, queue: str, priority: Priority, *specs: str | DType | Shape) -> Form:
+    """`specs` is each input's name, dtype and shape in turn."""
     inputs: list[tuple[str, DType, Shape]] = list(zip(*[iter(specs)] * 3))
     form = Form(
         kind,

@@ -17,7 +17,7 @@ import grpc
 from grpc import StatusCode
 
 from batchloom_client import shared_memory
-from batchloom_client.channel import from_rpc_error
+from batchloom_client.channel import NoRetry, from_rpc_error
 from batchloom_client.forms import Form
 from batchloom_client.results import Shared, read_receipts
 from batchloom_client.shared_memory import Block, Region
@@ -28,15 +28,12 @@ from batchloom_proto.tensors import Array
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE, SHARED_MEMORY_HEADER
 
+_PATH = f"/{SERVICE}/Stream"
 _MESSAGE_BYTES = 2**19  # A message of this size is still in the cache each time gRPC copies it.
 _SHARED_BYTES = 2**21  # Likewise, for what a message refers to in shared memory.
 _MIN_CALLS, _MAX_CALLS = 8, 256
 # Any other way in which a stream can end is a broken connection, under one name or another.
 _FINAL_CODES = (StatusCode.UNIMPLEMENTED, StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED)
-
-
-class NoRetry(BatchloomError):
-    """An UNAVAILABLE after which the call may have run, and must not run twice."""
 
 
 class Call:
@@ -72,7 +69,9 @@ class Link:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0
         self._end: BatchloomError = errors.cancelled("the client was closed")
-        self.task = self._loop.create_task(self._run(channel))
+        metadata = ((SHARED_MEMORY_HEADER, "1"),) if self._shared_memory_dir else ()
+        self._rpc: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(_PATH)(metadata=metadata)
+        self.task = self._loop.create_task(self._read())
         self.task.add_done_callback(self._ended)
 
     def start(self, call: Call) -> asyncio.Future[Any]:
@@ -102,10 +101,12 @@ class Link:
                 self._region.free(call.block)
         return call
 
-    def _fail(self, tag: int, error: BatchloomError) -> None:
-        call = self._forget(tag)
-        if call is not None and not call.future.done():
-            call.future.set_exception(type(error)(*error.args))
+    def _fail(self, tags: Sequence[int], error: BatchloomError) -> None:
+        for call in map(self._forget, tags):
+            if call is not None and not call.future.done():
+                may_have_run = call.is_sent and error.pushback_ms is None
+                is_final = may_have_run and call.form.op in self._welcome.ops_with_side_effects
+                call.future.set_exception(NoRetry(*error.args) if is_final else error.copy())
 
     def _wake(self) -> None:
         idle, self._idle = self._idle, None
@@ -122,20 +123,18 @@ class Link:
     def _expire(self) -> None:
         self._timer = None
         for call in self._deadlines.due(time.monotonic_ns()):
-            self._fail(call.tag, errors.expired())  # The server has the same deadline, so it need not be told.
+            self._fail([call.tag], errors.expired())  # The server has the same deadline, so it need not be told.
         if (due := self._deadlines.earliest()) is not None:
             self._set_timer(due)
 
-    async def _run(self, channel: grpc.aio.Channel) -> None:
-        metadata = ((SHARED_MEMORY_HEADER, "1"),) if self._shared_memory_dir else ()
-        rpc: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Stream")(metadata=metadata)
+    async def _read(self) -> None:
         writer = None
         try:
-            async for raw in rpc:
+            async for raw in self._rpc:
                 response = pb.StreamResponse.FromString(raw)
                 if writer is None:
                     self._accept(response.welcome)
-                    writer = self._loop.create_task(self._write(rpc))
+                    writer = self._loop.create_task(self._write())
                 for replies in response.replies:
                     self._receive(replies)
                 if response.closing:
@@ -149,7 +148,7 @@ class Link:
             self._end = BatchloomError(StatusCode.INTERNAL, f"the server's reply could not be read: {error!r}")
         finally:
             self.is_open = False
-            rpc.cancel()
+            self._rpc.cancel()
             if writer is not None:
                 writer.cancel()
 
@@ -158,10 +157,7 @@ class Link:
         end = self._end
         if not task.cancelled() and end.code not in _FINAL_CODES:
             end = BatchloomError(StatusCode.UNAVAILABLE, end.message, end.pushback_ms)
-        for tag, call in list(self._pending.items()):
-            may_have_run = call.is_sent and end.pushback_ms is None
-            is_final = may_have_run and call.form.op in self._welcome.ops_with_side_effects
-            self._fail(tag, NoRetry(*end.args) if is_final else end)
+        self._fail(list(self._pending), end)
         self._unsent.clear()
         if self._timer is not None:
             self._timer.cancel()
@@ -176,15 +172,15 @@ class Link:
                 self._region = Region(path if self._shared_memory_dir is True else self._shared_memory_dir / path.name)
             self._notes.region_opened = self._has_notes = True
 
-    async def _write(self, rpc: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
+    async def _write(self) -> None:
         try:
             while self._unsent or self._has_notes or self.is_open:
                 if self._unsent or self._has_notes:
-                    await rpc.write(self._next_message())
+                    await self._rpc.write(self._next_message())
                 else:
                     self._idle = self._loop.create_future()
                     await self._idle
-            await rpc.done_writing()
+            await self._rpc.done_writing()
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The stream has ended, and the reader is told why.
         except Exception as error:
@@ -226,7 +222,7 @@ class Link:
             form = call.form
             nbytes = sum(map(tensors.memory_bytes, call.arrays)) if form.has_strings else form.nbytes
             if nbytes > limit:
-                self._fail(call.tag, errors.too_large("the request", nbytes, limit, "--max-message-bytes"))
+                self._fail([call.tag], errors.too_large("the request", nbytes, limit, "--max-message-bytes"))
                 continue
             can_share = nbytes >= shared_memory.MIN_BYTES and not form.has_strings
             if region is not None and can_share and (nbytes <= shared_room or not groups):
@@ -248,10 +244,7 @@ class Link:
         if replies.HasField("error"):
             status = replies.error
             pushback = status.retry_pushback_ms if status.HasField("retry_pushback_ms") else None
-            # Without pushback, the server has said that a retry is not in order.
-            kind = NoRetry if pushback is None else BatchloomError
-            for tag in tags:
-                self._fail(tag, kind(errors.status_code(status.code), status.message, pushback))
+            self._fail(tags, BatchloomError(errors.status_code(status.code), status.message, pushback))
             return
         first = next((self._pending[tag] for tag in tags if tag in self._pending), None)
         if first is None:
