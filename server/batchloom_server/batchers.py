@@ -40,7 +40,7 @@ class Batchers:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._settings = gateway.settings
-        self._op = BatchOp()
+        self.op = BatchOp()
         self._batchers: dict[Scope, _Batcher] = {}
         self._idle_since: dict[Scope, int] = {}  # Oldest first.
         self._alarm = Alarm(gateway.clock, self._drop_idle)
@@ -60,10 +60,10 @@ class Batchers:
         deadline: int | None,
         traceparent: str,
     ) -> Task:
-        with self._gateway.screening(self._op.name):
+        with self._gateway.screening(self.op.name):
             if len(inputs) > _MAX_TENSORS:
                 raise invalid(f"in_tensors has {len(inputs)} tensors; the most is {_MAX_TENSORS}")
-            plan = self._op.plan({name: Spec(x.dtype, x.shape) for name, x in inputs.items()}, None)
+            plan = self.op.plan({name: Spec(x.dtype, x.shape) for name, x in inputs.items()}, None)
             batcher = self._find(scope, attributes)
             # The queue's name is a metric label, so it is not the caller's.
             destination = batcher.queues.get(batching_queue) or Destination.create(
@@ -95,7 +95,7 @@ class Batchers:
             if batcher is None:
                 batching = inheriting(Batching, self._settings, attributes)
                 threads = batching.num_batch_threads or self._settings.worker_count
-                most = batching.row_limit or self._op.default_max_batch_size
+                most = batching.row_limit or self.op.default_max_batch_size
                 return _Batcher(replace(batching, max_batch_size=most, num_batch_threads=threads), Slots(threads))
         except SettingsError as error:
             raise invalid(str(error)) from None
