@@ -52,7 +52,7 @@ class FunctionOp(Op):
         self._worker_count = worker_count
         self._max_output_bytes = max_output_bytes
         self._warm_up_sizes = settings.allowed_batch_sizes or (1,)
-        self._declared: Sequence[Port] = ()
+        self._description = Description()
         self._output_row_bytes = 0
         self._function: Callable[[Mapping[str, Array]], Outputs]
         self._pool: ProcessPool | None = None
@@ -72,7 +72,8 @@ class FunctionOp(Op):
             raise SettingsError(f"op {self.name} cannot start: {self._settings.function} {error.summary}") from None
 
     def _describe(self, description: Description) -> None:
-        self._declared = self.inputs = description.inputs
+        self._description = description
+        self.inputs = description.inputs
         self.outputs = description.outputs
         if not (description.inputs and (self._settings.top_k or self._settings.segment_max)):
             return
@@ -108,11 +109,14 @@ class FunctionOp(Op):
         return plan
 
     def _check_declared(self, plan: Plan) -> None:
-        if not self._declared:
-            return
+        declared, required, accepted = self._description.inputs, self._description.required, self._description.accepted
         own = {name: spec for name, spec in plan.row_specs.items() if name not in self.inspected_inputs}
-        given = require_inputs(self.name, own, *(port.name for port in self._declared))
-        for (name, dtype, shape), spec in zip(self._declared, given):
+        if not declared:
+            if not required <= own.keys() or (accepted is not None and not own.keys() <= accepted):
+                raise invalid(f"{self.name} takes the inputs {sorted(accepted or required)}, not {quoted(list(own))}")
+            return
+        given = require_inputs(self.name, own, *(port.name for port in declared))
+        for (name, dtype, shape), spec in zip(declared, given):
             fits = len(spec.shape) == len(shape) - 1 and all(
                 want in (-1, got) for want, got in zip(shape[1:], spec.shape)
             )

@@ -35,10 +35,14 @@ class ContractError(FunctionError):
 
 @dataclass
 class Description:
-    """Empty unless the function declares its inputs."""
+    """`inputs` and `outputs` are empty unless the function declares its inputs."""
 
     inputs: Sequence[Port] = ()
     outputs: Sequence[Port] = ()
+    required: frozenset[str] = frozenset()
+    """Parameters without a default."""
+    accepted: frozenset[str] | None = None
+    """All its parameters, or None if it takes any."""
 
 
 def _declared_inputs(function: Any) -> list[Port]:
@@ -68,8 +72,19 @@ class UserFunction:
         if not callable(self._function) or inspect.iscoroutinefunction(self._function):
             raise ContractError("is not a plain function, or a class with __call__")
         self.description = Description(_declared_inputs(self._function))
+        self._read_parameters()
         if self.description.inputs:
             self._warm_up(warm_up_sizes)
+
+    def _read_parameters(self) -> None:
+        try:
+            parameters = inspect.signature(self._function).parameters.values()
+        except ValueError:  # Compiled code need not have a signature.
+            return
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self.description.required = frozenset(p.name for p in named if p.default is p.empty)
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            self.description.accepted = frozenset(p.name for p in named)
 
     def _warm_up(self, sizes: Sequence[int]) -> None:
         inputs = self.description.inputs
