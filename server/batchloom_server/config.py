@@ -16,6 +16,7 @@ from batchloom_server.settings import Batching, OpSettings, Settings, SettingsEr
 ENV_PREFIX = "BATCHLOOM_"
 _TABLES = ("queues", "ops")
 _RESERVED_OPS = ("top_k", "segment_max", "batch", "unbatch", "unbatch_grad", "unknown")
+_RESERVED_QUEUES = ("default", "none")  # Metric labels use these.
 B = TypeVar("B", bound=Batching)
 
 
@@ -125,7 +126,7 @@ def _section(kind: type[B], parent: Settings, key: str, name: str, table: Mappin
     try:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise SettingsError("a name has up to 100 letters, digits, '_', '.' and '-'")
-        if kind is OpSettings and name in _RESERVED_OPS:
+        if name in (_RESERVED_OPS if kind is OpSettings else _RESERVED_QUEUES):
             raise SettingsError("that name is taken by the server")
         values = checked(kind, table, quoted)
         if kind is OpSettings and "function" not in values:

@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from batchloom_proto.errors import quoted
 from batchloom_proto.wire import DEFAULT_ADDRESS
 
 MIB = 2**20
@@ -70,7 +72,7 @@ class Batching(Struct, frozen=True, kw_only=True):
 class OpSettings(Batching, frozen=True, kw_only=True):
     """A user's own op."""
 
-    function: Annotated[str, Meta(pattern=r"^[\w.]+:[\w.]+$")]
+    function: str
     top_k: Text | None = None
     segment_max: Text | None = None
     workers: Literal["thread", "process"] = "thread"
@@ -79,6 +81,8 @@ class OpSettings(Batching, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not re.fullmatch(r"[\w.]+:[\w.]+", self.function):
+            raise SettingsError(f"function is {quoted(self.function)}: expected module:attribute, such as model:Scorer")
         if self.top_k and self.segment_max:
             raise SettingsError("top_k and segment_max are both set; an op can be followed by only one")
         if self.time_limit_seconds and self.workers == "thread":
