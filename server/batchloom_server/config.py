@@ -1,4 +1,7 @@
-"""Reads settings from flags, then BATCHLOOM_* variables, then a TOML file, and says where a bad one came from."""
+"""Reads settings from flags, then BATCHLOOM_* variables, then a TOML file, then a TensorFlow Serving batching file.
+
+An error says where the bad setting came from.
+"""
 
 import difflib
 import re
@@ -11,6 +14,7 @@ import msgspec
 import msgspec.inspect
 
 from batchloom_proto.errors import quoted
+from batchloom_server import batching_parameters
 from batchloom_server.settings import Batching, OpSettings, Settings, SettingsError, inheriting
 
 ENV_PREFIX = "BATCHLOOM_"
@@ -93,6 +97,15 @@ def _read_toml(path: str) -> dict[str, Any]:
         raise SettingsError(f"{path} is not valid TOML: {error}") from None
 
 
+def read_batching_parameters(path: str) -> tuple[Batching, dict[str, str]]:
+    """A TensorFlow Serving batching file's settings, and its fields that have no effect here, each with why."""
+    given, unapplied = batching_parameters.translate(read_text(path), path)
+    try:
+        return Batching(**checked(Batching, given)), unapplied
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
 def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     given = {}
     for variable, value in environ.items():
@@ -150,6 +163,8 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = {}) -> 
     values |= _from_environment(environ)
     values |= checked(Settings, flags, flag)
     base = Settings(**values)
+    if base.batching_parameters_file:
+        base = inheriting(Settings, read_batching_parameters(base.batching_parameters_file)[0], values)
     return msgspec.structs.replace(
         base,
         queues={name: _section(Batching, base, "queue", name, table) for name, table in queues.items()},

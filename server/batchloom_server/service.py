@@ -26,6 +26,7 @@ from batchloom_server.batchers import Batchers
 from batchloom_server.batching.rendezvous import Rendezvous
 from batchloom_server.budget import Budget
 from batchloom_server.clock import Clock
+from batchloom_server.config import read_batching_parameters
 from batchloom_server.engine import Engine
 from batchloom_server.gateway import Gateway
 from batchloom_server.settings import Settings
@@ -52,9 +53,17 @@ async def _in_daemon_thread(work: Callable[[], None]) -> None:
     await asyncio.wrap_future(outcome)
 
 
+def _warn_of_unapplied(settings: Settings) -> None:
+    """Here and not while the settings are read, since they say how to log."""
+    if path := settings.batching_parameters_file:
+        for field, instead in read_batching_parameters(path)[1].items():
+            log.warning("%s: %s is not applied: %s", path, field, instead)
+
+
 class Service:
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self.settings = settings
+        _warn_of_unapplied(settings)
         self.engine = Engine(clock, Budget(settings.max_queued_bytes, settings.max_queued_requests))
         self.gateway = Gateway(settings, self.engine, clock)
         self.batchers = Batchers(self.gateway)

@@ -76,7 +76,7 @@ class TfServingApi:
         self._is_ready = is_ready
 
     def methods(self) -> Methods:
-        others = dict.fromkeys(("Classify", "Regress", "MultiInference", "PredictStreamed"), "use Predict")
+        others = dict.fromkeys(("Classify", "Regress", "MultiInference"), "use Predict")
         return {
             f"/{_PREDICTION}/Predict": Unary(self._predict),
             f"/{_PREDICTION}/GetModelMetadata": models.answering(pb.GetModelMetadataRequest, self._metadata),
