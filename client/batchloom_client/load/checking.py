@@ -3,18 +3,8 @@
 import numpy as np
 
 from batchloom_client import reference
-from batchloom_client.load.drivers import Outputs
-from batchloom_client.load.workload import Inputs, Workload
+from batchloom_client.load.workload import Inputs, Outputs, Workload
 from batchloom_proto.tensors import BFLOAT16, Array
-
-
-def expected(workload: Workload, request: Inputs) -> Outputs | None:
-    """None for a user's op, which has no reference."""
-    if workload.op == "top_k" and workload.k is not None:
-        return dict(zip(("values", "indices"), reference.top_k(request["input"], workload.k)))
-    if workload.op == "segment_max":
-        return {"output": reference.segment_max(request["data"], request["segment_ids"])}
-    return None
 
 
 def fault(workload: Workload, request: Inputs, got: Outputs, want: Outputs, breaks_ties_by_index: bool) -> str | None:

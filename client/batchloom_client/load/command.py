@@ -17,6 +17,7 @@ from batchloom_client.load.runner import MAX_IN_FLIGHT, run_load
 from batchloom_client.load.workload import BUILT_IN_INPUTS, DISTINCT, Generated, Workload
 from batchloom_client.options import connection_options
 from batchloom_proto.errors import BatchloomError
+from batchloom_proto.tuning import tune
 
 _DEFAULT_SHAPES = {"top_k": (1, 1000), "segment_max": (256, 64)}
 _DEFAULT_K, _DEFAULT_SEGMENTS, _DEFAULT_CONCURRENCY = 10, 16, 64
@@ -82,6 +83,7 @@ def load(**flags: Any) -> None:
         except OSError as error:
             raise click.UsageError(f"cannot write {error.filename}: {error.strerror}") from None
         reports: list[Report] = []
+        tune()
         try:
             uvloop.run(_sweep(workload, flags, reports, json_file))
         except BatchloomError as error:

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, Self
 
 import grpc
@@ -10,12 +10,9 @@ import grpc
 from batchloom_client.async_client import AsyncClient
 from batchloom_client.channel import Tls, from_rpc_error, open_channel
 from batchloom_client.forms import Priority
-from batchloom_client.load.workload import Inputs, Workload
+from batchloom_client.load.workload import Inputs, Outputs, Workload
 from batchloom_client.results import CallResult, Receipt
-from batchloom_proto.tensors import Array
 from batchloom_proto.wire import DEFAULT_ADDRESS
-
-Outputs = Mapping[str, Array]
 
 
 class Reply(Protocol):
@@ -109,9 +106,9 @@ class UnaryDriver(Driver):
     def decode(self, raw: bytes) -> Reply: ...
 
     def prepare(self, workload: Workload, request: Inputs) -> Send:
-        return functools.partial(self._send, self.encode(workload, request))
+        return functools.partial(self.send, self.encode(workload, request))
 
-    async def _send(self, raw: bytes) -> Reply:
+    async def send(self, raw: bytes) -> Reply:
         try:
             return self.decode(await self._call(raw, timeout=self._timeout))
         except grpc.aio.AioRpcError as error:

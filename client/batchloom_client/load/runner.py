@@ -11,11 +11,11 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from batchloom_client.load import checking, pacing
-from batchloom_client.load.drivers import Driver, Outputs, Reply, Send
+from batchloom_client.load.drivers import Driver, Reply, Send
 from batchloom_client.load.pacing import now
 from batchloom_client.load.report import Generator, Report
 from batchloom_client.load.tally import Tally
-from batchloom_client.load.workload import Workload
+from batchloom_client.load.workload import Outputs, Workload
 from batchloom_proto.errors import BatchloomError, expired, invalid
 
 MAX_IN_FLIGHT = 10_000
@@ -94,7 +94,7 @@ async def run_load(
         checked=len(verdicts),
         wrong=len(faults),
         wrong_example=faults[0] if faults else None,
-        generator=_judge_generator(tally, busy),
+        generator=judge_generator(tally, busy),
     )
 
 
@@ -128,7 +128,7 @@ async def _watch(tally: Tally, on_progress: Callable[[Progress], None] | None) -
     return round(min(max(loop_thread, all_threads / cores) / max(elapsed, 1), 1), 3)
 
 
-def _judge_generator(tally: Tally, busy: float) -> Generator:
+def judge_generator(tally: Tally, busy: float) -> Generator:
     if not tally.late_micros:
         return Generator(busy >= _SATURATED, busy, None)
     # An open loop can be busy and still punctual, since it sends more in each message. Lateness is what does harm.
@@ -146,7 +146,7 @@ async def _check(
     for position, reply in samples:
         request = workload.requests[position]
         if position not in wanted:
-            wanted[position] = checking.expected(workload, request)
+            wanted[position] = workload.expected(position)
             if wanted[position] is None:
                 try:
                     alone = await _send_alone(sends[position], patience)

@@ -8,10 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from batchloom_client import reference
 from batchloom_proto.errors import invalid, quoted
 from batchloom_proto.tensors import Array, DType, canonical, checked_size, dtype_name, memory_bytes
 
 Inputs = Mapping[str, Array]
+Outputs = Mapping[str, Array]
 
 BUILT_IN_INPUTS = {"top_k": ("input",), "segment_max": ("data", "segment_ids")}
 DISTINCT = 64
@@ -56,6 +58,7 @@ class Workload:
     def __init__(self, op: str, requests: Iterable[Mapping[str, ArrayLike]], k: int | None = None) -> None:
         self.op = op
         self.k = k
+        self._expected: dict[int, Outputs] = {}
         self.requests: list[Inputs] = [{name: canonical(x, name) for name, x in one.items()} for one in requests]
         if not self.requests or not all(self.requests):
             raise invalid("a workload needs at least one request, with at least one input")
@@ -96,6 +99,16 @@ class Workload:
         """Each .npy or .npz file is one request, or is cut into requests of `rows` rows."""
         whole = [_read(op, os.fspath(path)) for path in paths]
         return cls(op, whole if rows is None else [part for request in whole for part in _cut(request, rows)], k)
+
+    def expected(self, position: int) -> Outputs | None:
+        """The reference's answer to a request. None for a user's op, which has no reference."""
+        if position not in self._expected:
+            request = self.requests[position]
+            if self.op == "top_k" and self.k is not None:
+                self._expected[position] = dict(zip(("values", "indices"), reference.top_k(request["input"], self.k)))
+            elif self.op == "segment_max":
+                self._expected[position] = {"output": reference.segment_max(request["data"], request["segment_ids"])}
+        return self._expected.get(position)
 
     @property
     def request_bytes(self) -> int:

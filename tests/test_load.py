@@ -1,0 +1,206 @@
+"""`batchloom load` as a user runs it, against a real server."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import trustme
+from click.testing import CliRunner
+
+from batchloom_client.load.command import load
+from tests.servers import run_batchloom
+
+BRIEF = ["--duration", "0.3", "--warm-up", "0"]
+
+
+def scores(x):
+    return {"scores": x * 2}
+
+
+def run(target, flags, *more):
+    return CliRunner().invoke(
+        load, ["--target", target, *BRIEF, *flags.split(), *map(str, more)], catch_exceptions=False
+    )
+
+
+def report_of(target, flags, *more):
+    result = run(target, flags, *more, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def own_server(launch):
+    ops = [f"best={__name__}:scores,top_k=scores", f"pooled={__name__}:scores,segment_max=scores"]
+    with launch(op=ops, allowed_batch_sizes="8", batch_timeout_micros=1000) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--concurrency 8",
+        "--rate 500",
+        "--unary --concurrency 4 --dtype bfloat16 --shape 3,5,40 --k 7 --priority low --timeout 60",
+        "--op segment_max --dtype uint64 --shape 9,2,3 --segments 4",
+        "--protocol v2 --concurrency 4 --dtype int8",
+        "--protocol v2 --stream --k-as tensor --dtype float16",
+        "--protocol v2 --op segment_max --rate 200",
+    ],
+)
+def test_every_way_of_sending_gets_checked_answers_and_receipts(default_server, flags):
+    report = report_of(default_server.target, flags)
+
+    assert report["errors"] == {}
+    assert report["ok"] >= report["checked"] > 0 == report["wrong"]
+    assert report["ok"] >= report["batches"]["count"] == sum(report["batches"]["reasons"].values())
+    assert set(report["batches"]["reasons"]) <= {"timeout", "full", "overflow"}
+    latency = report["latency_ms"]
+    assert 0 < latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["p999"] <= latency["max"]
+
+
+def test_padding_comes_from_the_receipts(own_server):
+    report = report_of(own_server.target, "--concurrency 1 --shape 2,50")
+
+    assert report["batches"]["count"] == report["ok"]
+    assert report["batches"]["rows"]["max"] == 2
+    assert report["batches"]["padding"] == 0.75
+
+
+@pytest.mark.parametrize(
+    "flags", ["--op best --input x=float32:1,20 --k 3", "--op pooled --input x=int64:4,3:100 --segments 2"]
+)
+def test_an_own_op_with_generated_inputs(own_server, flags):
+    report = report_of(own_server.target, f"{flags} --concurrency 4 --distinct 4")
+
+    assert report["errors"] == {}
+    assert report["checked"] > 0 == report["wrong"]
+
+
+def test_the_users_files_are_sent_whole_or_cut_into_rows(own_server, tmp_path):
+    np.save(logits := tmp_path / "logits.npy", np.asfortranarray(np.arange(60, dtype=">f8").reshape(3, 20)))
+    np.savez(named := tmp_path / "named.npz", x=np.ones((8, 2), np.float32), segment_ids=[0, 0, 1, 1, 5, 5, 5, 6])
+
+    whole = report_of(own_server.target, "--concurrency 2 --data", logits)
+    cut = report_of(own_server.target, "--concurrency 2 --op pooled --rows 4 --data", named)
+
+    assert whole["workload"] == "top_k(input float64 [3, 20], k=10)"
+    assert cut["workload"] == "pooled(x float32 [4, 2], segment_ids int64 [4])"
+    assert whole["errors"] == cut["errors"] == {}
+
+
+@pytest.mark.parametrize("protocol", ["", "--protocol v2 --stream"])
+def test_overload_shows_as_unavailable_and_can_fail_the_run(launch, protocol):
+    # One batch of two may wait, and the calls arrive together.
+    with launch(max_batch_size=2, max_enqueued_batches=1, num_batch_threads=1) as server:
+        result = run(server.target, f"{protocol} --shape 1,30000 --k 30000 --max-error-rate 0 --json")
+
+    report = json.loads(result.stdout)
+    assert list(report["errors"]) == ["UNAVAILABLE"]
+    assert report["error_rate"] == report["errors"]["UNAVAILABLE"] / (report["ok"] + report["errors"]["UNAVAILABLE"])
+    assert result.exit_code == 1
+    assert "error rate" in result.stderr
+
+
+def test_each_missed_threshold_is_named(default_server):
+    missed = run(default_server.target, "--min-throughput 1e9 --max-p50-ms 0 --max-p99-ms 0")
+    met = run(default_server.target, "--min-throughput 0 --max-p50-ms 1e6 --max-p99-ms 1e6 --max-error-rate 0")
+
+    assert missed.exit_code == 1
+    assert re.findall(r"in flight, (\w+)", missed.stderr) == ["throughput", "p50", "p99"]
+    assert met.exit_code == 0
+    assert "p99.9" in met.stdout
+
+
+def test_a_sweep_writes_a_line_a_step_and_one_page(default_server, tmp_path):
+    page, lines = tmp_path / "report.html", tmp_path / "runs.json"
+    flags = ["--rate", "100,400", "--html", page, "--json", lines]
+
+    result = run_batchloom("load", "--target", default_server.target, *BRIEF, *flags)
+
+    assert result.returncode == 0, result.stderr
+    assert [json.loads(line)["rate"] for line in lines.read_text().splitlines()] == [100, 400]
+    html = page.read_text(encoding="utf-8")
+    assert "<td>100 a second</td>" in html
+    assert "<td>400 a second</td>" in html
+    assert "Plotly.newPlot" in html
+    assert not re.search(r"<script[^>]* src=", html)
+
+
+def test_mutual_tls(launch, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "own.pem")
+
+    with launch(tls_cert=pem, tls_key=pem, tls_client_ca=ca) as server:
+        for protocol in ("native", "v2"):
+            flags = ["--tls-ca", ca, "--tls-cert", pem, "--tls-key", pem]
+            assert report_of(server.target, f"--protocol {protocol}", *flags)["ok"]
+        assert run(server.target, "--tls-ca", ca).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--k 2000", "INVALID_ARGUMENT: k=2000 is larger than the row width, 1000"),
+        ("--protocol v2 --stream --k 2000", "INVALID_ARGUMENT: k=2000"),
+        ("--op missing --input x=float32:1", "missing"),
+    ],
+)
+def test_a_request_that_the_server_refuses_ends_the_run_at_once(default_server, flags, message):
+    result = run(default_server.target, f"{flags} --duration 1000")
+
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_no_server(tmp_path):
+    result = run(f"unix:{tmp_path}/nobody", "--duration 1000")
+
+    assert result.exit_code == 1
+    assert "UNAVAILABLE" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rate 10 --concurrency 2", "either closed or open"),
+        ("--rate 1,000", "thousands separators"),
+        ("--rate nan", "finite"),
+        ("--duration 0", "above 0"),
+        ("--shape 1,-5", "such as 1,1000"),
+        ("--shape 100000,100000", "a message holds at most"),
+        ("--op segment_max --k 3", "--k has no meaning for segment_max"),
+        ("--op segment_max --shape 4,4 --segments 5", "5 segments cannot be made from 4 rows"),
+        ("--op mine", "needs --input"),
+        ("--op mine --input x=float:3", "'float' is not one of"),
+        ("--op mine --input x=int8:3:1000", "below 1000 cannot be drawn as int8"),
+        ("--model other", "without --protocol v2"),
+        ("--max-error-rate 5", "0.01 is 1%"),
+        ("--data {}/absent.npy", "absent.npy cannot be read"),
+        ("--data {}/text.npy", "another kind of file"),
+        ("--data {}/objects.npy", "holds Python objects"),
+        ("--data {}/two.npz", "top_k takes input, but was given ['a', 'b']"),
+        ("--op mine --data {}/two.npz --rows 1", "the same number of rows"),
+        ("--html {}/absent/report.html", "cannot write"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_sent(tmp_path, flags, message):
+    (tmp_path / "text.npy").write_text("1,2,3\n4,5,6\n")
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    np.savez(tmp_path / "two.npz", a=[1], b=[1, 2])
+
+    result = run(f"unix:{tmp_path}/nobody", flags.format(tmp_path))
+
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_importing_it_loads_neither_the_server_nor_the_report_libraries():
+    code = "import sys, batchloom_client.load.command; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+
+    assert not {"batchloom_server", "numba", "plotly", "jinja2", "rich"} & set(modules)
