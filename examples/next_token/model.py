@@ -11,7 +11,7 @@ MAX_TOKENS = 128
 
 
 class NextToken:
-    inputs: ClassVar = {"prompt": ("string", [])}
+    inputs: ClassVar[dict[str, Any]] = {"prompt": ("string", [])}
 
     def __init__(self) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)

@@ -11,7 +11,7 @@ MAX_TOKENS = 256
 
 
 class PassageEncoder:
-    inputs: ClassVar = {"passage": ("string", [])}
+    inputs: ClassVar[dict[str, Any]] = {"passage": ("string", [])}
 
     def __init__(self) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
