@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Callable, Sequence
+from typing import IO, Any, TypeVar
 
 import click
 import msgspec
@@ -23,9 +23,10 @@ _DEFAULT_SHAPES = {"top_k": (1, 1000), "segment_max": (256, 64)}
 _DEFAULT_K, _DEFAULT_SEGMENTS, _DEFAULT_CONCURRENCY = 10, 16, 64
 _THRESHOLDS = ("min_throughput", "max_p50_ms", "max_p99_ms", "max_error_rate")
 _COUNT = click.IntRange(1)
+F = TypeVar("F", bound=Callable[..., None])
 
 
-def _flag(name: str, kind: Any, metavar: str | None, meaning: str, **more: Any) -> Any:
+def _flag(name: str, kind: Any, metavar: str | None, meaning: str, **more: Any) -> Callable[[F], F]:
     return click.option(name, type=kind, metavar=metavar, help=meaning, show_default="default" in more, **more)
 
 

@@ -1,0 +1,20 @@
+"""The parts of a run, in their order."""
+
+SECTIONS = {
+    "throughput": "section_throughput:throughput",
+    "lone": "section_latency:lone",
+    "open-loop": "section_latency:open_loop",
+    "timer": "section_latency:timer",
+    "protocols": "section_interfaces:protocols",
+    "transports": "section_interfaces:transports",
+    "metrics": "section_interfaces:metrics",
+    "batch-op": "section_interfaces:batch_op",
+    "workers": "section_pressure:workers",
+    "overload": "section_pressure:overload",
+    "priority": "section_pressure:priority",
+    "start": "section_start:start",
+}
+"""Those that measure.py runs, and the function of each."""
+
+SCRIPTS = ("kernels", "models")
+"""Those that are a script of that name, with an environment of that name."""

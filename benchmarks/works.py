@@ -1,0 +1,20 @@
+"""The workloads that the servers are measured on, each 64 different requests."""
+
+import functools
+
+from batchloom_client.load import Generated, Workload
+
+IN_FLIGHT = 64
+HEADLINE = ("small", "large", "segment")
+KERNEL_BOUND = "kernel-bound"
+TRANSPORTS = {"grpcio": "", "envoy": "--transport envoy"}
+"""The flags for each of our transports."""
+_TOP_K = {"small": (1000, 10), "large": (50257, 50), KERNEL_BOUND: (16384, 4096)}
+
+
+@functools.cache
+def workload(name: str) -> Workload:
+    if name == "segment":
+        return Workload.generate("segment_max", {"data": Generated((256, 64))}, segments=16)
+    width, k = _TOP_K[name]
+    return Workload.generate("top_k", {"input": Generated((1, width))}, k=k)
