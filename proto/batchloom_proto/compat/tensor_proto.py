@@ -7,7 +7,7 @@ import numpy as np
 
 from batchloom_proto import tensors
 from batchloom_proto.compat import tensorflow_pb2 as pb
-from batchloom_proto.compat.wire import MAX_VARINTS, field_header
+from batchloom_proto.compat.wire import MAX_VARINTS, field_header, list_as_array
 from batchloom_proto.errors import invalid
 from batchloom_proto.tensors import Array, DType, Shape
 
@@ -85,7 +85,7 @@ def _listed(tensor: pb.TensorProto, field: str) -> Array:
     # TensorFlow would read zeros here, which is never what was meant.
     if not listed and (others := [other for other in _LISTS if getattr(tensor, other)]):
         raise invalid(f"{field} is {pb.DataType.Name(tensor.dtype)} and sets {others[0]}; set {name}")
-    values: Array = np.array(listed[:] if dtype.hasobject else listed, element)
+    values = list_as_array(listed, element)
     if name == "half_val":
         return values.astype(np.uint16).view(dtype)  # As in TensorFlow, the upper 16 bits do not count.
     if dtype.kind == "c":
@@ -102,22 +102,24 @@ def encode_shape(message: pb.TensorShapeProto, shape: Shape) -> None:
 
 
 @functools.lru_cache(1024)
-def _head(dtype: DType, shape: Shape) -> bytes:
+def _head(dtype: DType, shape: Shape) -> tuple[bytes, str, bytes | None]:
+    """A tensor without its elements, the name of its list, and what precedes that list if it is one of floats."""
     tensor = pb.TensorProto(dtype=CODES[dtype])
     encode_shape(tensor.tensor_shape, shape)
-    return tensor.SerializeToString()
+    _, name, element = _TYPES[tensor.dtype]
+    header = field_header(_LISTS[name], math.prod(shape) * dtype.itemsize) if element.kind == "f" else None
+    return tensor.SerializeToString(), name, header
 
 
 def encode(tensor: pb.TensorProto, array: Array, *, as_list: bool) -> None:
     """Fill an empty `tensor` from a C-contiguous array. A very long list of integers goes as tensor_content anyway."""
-    head = _head(array.dtype, array.shape)
-    _, name, element = _TYPES[CODES[array.dtype]]
-    if as_list and element.kind == "f":
+    head, name, floats_header = _head(array.dtype, array.shape)
+    if as_list and floats_header:
         # A packed list of floats is their bytes, so this is a copy, and it keeps every bit of a NaN.
-        tensor.MergeFromString(b"".join((head, field_header(_LISTS[name], array.nbytes), array)))
+        tensor.MergeFromString(b"".join((head, floats_header, array)))
         return
     tensor.MergeFromString(head)
-    if element.hasobject or (as_list and array.size <= MAX_VARINTS):
+    if name == "string_val" or (as_list and array.size <= MAX_VARINTS):
         flat = array.ravel()
         getattr(tensor, name).extend((flat.view(np.uint16) if name == "half_val" else flat).tolist())
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchloom_proto import tensors
 from batchloom_proto.compat import inference_pb2 as pb
-from batchloom_proto.compat.wire import MAX_VARINTS
+from batchloom_proto.compat.wire import MAX_VARINTS, list_as_array
 from batchloom_proto.errors import invalid, quoted
 from batchloom_proto.tensors import Array, DType, Shape
 
@@ -91,8 +91,7 @@ def from_list(tensor: "Tensor") -> Array:
     listed = getattr(tensor.contents, name)
     if len(listed) != math.prod(shape):
         raise invalid(f"{field} has {len(listed)} {name}, but shape {list(shape)} needs {math.prod(shape)}")
-    values: Array = np.array(listed[:] if dtype.hasobject else listed, element)
-    return tensors.narrowed(values, dtype, field).reshape(shape)
+    return tensors.narrowed(list_as_array(listed, element), dtype, field).reshape(shape)
 
 
 def fits_list(array: Array) -> bool:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Final
 
 import numpy as np
 
 from batchloom_proto.compat import tensor_proto, tensorflow_pb2
 from batchloom_proto.compat import tensorflow_serving_pb2 as pb
-from batchloom_proto.errors import invalid, quoted, too_large
+from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
 from batchloom_proto.tensors import Array
 from batchloom_server.api import models
 from batchloom_server.api.rpc import Methods, Rpc, Unary, deadline_of, parse
@@ -19,7 +20,7 @@ _PREDICTION = "tensorflow.serving.PredictionService"
 _MODELS = "tensorflow.serving.ModelService"
 _SIGNATURE = "serving_default"
 _SIGNATURE_DEF = "signature_def"
-_UNSUPPORTED_FIELDS = ("predict_streamed_options", "client_id", "request_options")
+_UNSUPPORTED_FIELDS: Final = ("predict_streamed_options", "client_id", "request_options")
 
 # A PredictResponse has no place for a receipt but among the outputs, where it is put only for those who ask.
 _BATCH_INDEX = "batchloom/batch_index"
@@ -87,10 +88,13 @@ class TfServingApi:
 
     async def _predict(self, raw: bytes, rpc: Rpc) -> bytes:
         gateway = self._gateway
-        with gateway.screening(""):
+        request = None
+        try:
             request = parse(pb.PredictRequest, raw)
-        with gateway.screening(request.model_spec.name):
             route, inputs, wanted = self._read(request)
+        except BatchloomError as error:
+            gateway.count_unqueued(request.model_spec.name if request else "", error.code)
+            raise
         del request  # The message holds another copy of the tensors.
         deadline = deadline_of(rpc, gateway.clock.now())
         task = await gateway.run(route, inputs, False, deadline, rpc.header("traceparent") or "")
@@ -101,16 +105,17 @@ class TfServingApi:
         return response.SerializeToString()
 
     def _read(self, request: pb.PredictRequest) -> tuple[Route, dict[str, Array], list[str]]:
-        op = models.find(self._gateway, request.model_spec.name, _version(request.model_spec))
-        for descriptor, _ in request.ListFields():
-            if descriptor.name in _UNSUPPORTED_FIELDS:
-                raise models.unimplemented(descriptor.name, "leave it out")
+        spec, tensors = request.model_spec, request.inputs
+        op = models.find(self._gateway, spec.name, _version(spec))
+        for option in _UNSUPPORTED_FIELDS:
+            if request.HasField(option):
+                raise models.unimplemented(option, "leave it out")
         if wanted := request.output_filter[:]:
             models.check_outputs(op, [name for name in wanted if name not in (_BATCH_INDEX, _RECEIPTS)])
 
         given, k, size = [], None, 0
-        for name, tensor in sorted(request.inputs.items()):
-            field = models.input_field(name)
+        for name in sorted(tensors):
+            tensor, field = tensors[name], models.input_field(name)
             dtype, shape = tensor_proto.layout(tensor, field)
             if name == models.K and op.takes_k:
                 models.check_k_tensor(dtype, shape)

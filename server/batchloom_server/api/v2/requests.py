@@ -1,4 +1,8 @@
-"""Reads ModelInferRequests, checking only once whatever repeats from one to the next."""
+"""Reads ModelInferRequests, checking only once whatever repeats from one to the next.
+
+`_read_whole` reads anything and is the reference. Two shortcuts serve well-formed raw numbers, and leave every
+doubtful request to it.
+"""
 
 import functools
 
@@ -7,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
+from batchloom_proto.compat.wire import field_header
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array
 from batchloom_server.api import models
@@ -15,6 +20,7 @@ from batchloom_server.api.v2.forms import Form
 from batchloom_server.gateway import Gateway
 from batchloom_server.tasks import Route
 
+_MAX_REMEMBERED = 1024
 _MAX_KEY_BYTES = 2048
 
 Request = tuple[Form, str, Route, dict[str, Array]]
@@ -32,35 +38,45 @@ def identify(raw: bytes) -> pb.ModelInferRequest:
 class Reader:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._known_form = functools.lru_cache(1024)(self._form)
+        self._known_form = functools.lru_cache(_MAX_REMEMBERED)(self._form)
+        self._prefixes: dict[int, tuple[bytes, Form, Route]] = {}
+        """By message length: all that precedes the elements in a request with one input and no id."""
 
     def read(self, raw: bytes) -> Request:
         """Raises BatchloomError, and counts the refusal."""
+        known = self._prefixes.get(len(raw))
+        if known and raw.startswith(known[0]):
+            prefix, form, route = known
+            name, dtype, shape = form.layouts[0]
+            # The slice is a copy, which aligns the elements.
+            return form, "", route, {name: np.ndarray(shape, dtype, raw[len(prefix) :])}
         try:
-            form, request_id, inputs = self._read_familiar(raw) or self._read_whole(raw)
-            k = inputs.pop(models.K).item() if form.k_is_input else form.k
-            return form, request_id, self._gateway.route(form.model, form.specs, k, form.batching_queue), inputs
+            return self._read_familiar(raw) or self._read_whole(raw)
         except BatchloomError as error:
             self._gateway.count_unqueued(identify(raw).model_name, error.code)
             raise
 
-    def _read_whole(self, raw: bytes) -> tuple[Form, str, dict[str, Array]]:
+    def _routed(self, form: Form, request_id: str, inputs: dict[str, Array]) -> Request:
+        k = inputs.pop(models.K).item() if form.k_is_input else form.k
+        return form, request_id, self._gateway.route(form.model, form.specs, k, form.batching_queue), inputs
+
+    def _read_whole(self, raw: bytes) -> Request:
         request = parse(pb.ModelInferRequest, raw)
         form = Form(self._gateway, request, len(request.raw_input_contents))
         if not request.raw_input_contents:
-            return form, request.id, {tensor.name: v2.from_list(tensor) for tensor in request.inputs}
+            return self._routed(form, request.id, {tensor.name: v2.from_list(tensor) for tensor in request.inputs})
         inputs = {
             name: v2.from_raw(content, dtype, shape, models.input_field(name))
             for (name, dtype, shape), content in zip(form.layouts, request.raw_input_contents)
         }
-        return form, request.id, inputs
+        return self._routed(form, request.id, inputs)
 
     def _form(self, key: bytes, raw_count: int) -> Form | None:
         form = Form(self._gateway, pb.ModelInferRequest.FromString(key), raw_count)
         return None if any(dtype.hasobject for _, dtype, _ in form.layouts) else form
 
-    def _read_familiar(self, raw: bytes) -> tuple[Form, str, dict[str, Array]] | None:
-        """`_read_whole` for well-formed raw numbers, several times faster. None for anything else."""
+    def _read_familiar(self, raw: bytes) -> Request | None:
+        """Takes out the id and the elements, and looks up the form by the bytes that are left."""
         try:
             payload = pb.ModelInferPayload.FromString(raw)
             request_id, contents = payload.id, payload.raw_input_contents[:]
@@ -80,4 +96,11 @@ class Reader:
                     return None
         except (DecodeError, TypeError):  # TypeError: too few bytes for the shape.
             return None
-        return form, request_id, inputs
+        request = self._routed(form, request_id, inputs)
+        if len(contents) == 1 and not request_id:
+            if len(self._prefixes) >= _MAX_REMEMBERED:
+                self._prefixes.clear()
+            size = len(contents[0])
+            prefix = key + field_header(pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, size)
+            self._prefixes[len(prefix) + size] = (prefix, form, request[2])
+        return request
