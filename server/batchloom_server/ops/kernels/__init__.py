@@ -6,20 +6,16 @@ at once. This module checks arguments and allocates results; the work is done by
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import ELEMENT_BYTES, OUTPUT_SLACK_BYTES, Encoding
-from .library import library
+from .layout import OUTPUT_SLACK_BYTES, encoding_of
+from .loader import library
 
 __all__ = ["first_descent", "segment_max", "top_k", "warm_up"]
 
 Array = NDArray[Any]
 
-_DTYPES = [np.dtype(f"{kind}{size}") for kind in "iu" for size in ELEMENT_BYTES]
-_DTYPES += [np.dtype(scalar) for scalar in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
-_ENCODINGS = {dtype: np.array(Encoding.of(dtype), np.int64) for dtype in _DTYPES}
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _ID_DTYPES = (_INT32, _INT64)
 _MAX_COLUMNS = 2**31 - 1
@@ -32,7 +28,7 @@ def top_k(rows: Array, ks: Array) -> tuple[Array, Array]:
 
     Values descend and keep their exact bits. Every NaN ranks above infinity, and ties go to the lower index.
     """
-    encoding = _encoding_of(rows)
+    encoding = _check_matrix(rows)
     row_count, columns = rows.shape
     _check_vector("ks", ks, row_count, (_INT64,))
     if columns > _MAX_COLUMNS:
@@ -56,7 +52,7 @@ def segment_max(data: Array, ids: Array, bounds: Array, first_ids: Array) -> tup
     The maximum is taken in a total order of bit patterns, with NaNs on top and +0 above -0. So reducing partial
     results again gives the very bits that one reduction would.
     """
-    encoding = _encoding_of(data)
+    encoding = _check_matrix(data)
     row_count, columns = data.shape
     _check_vector("ids", ids, row_count, _ID_DTYPES)
     _check_vector("first_ids", first_ids, len(first_ids), (_INT64,))
@@ -87,11 +83,10 @@ def warm_up() -> None:
     library()
 
 
-def _encoding_of(matrix: Array) -> Array:
-    encoding = _ENCODINGS.get(matrix.dtype)
-    if encoding is None or matrix.ndim != 2 or not matrix.flags.c_contiguous:
-        raise ValueError(f"expected a C-contiguous matrix of a supported dtype, got {matrix.dtype} {matrix.shape}")
-    return encoding
+def _check_matrix(matrix: Array) -> Array:
+    if matrix.ndim != 2 or not matrix.flags.c_contiguous:
+        raise ValueError(f"expected a C-contiguous matrix, got shape {matrix.shape} and strides {matrix.strides}")
+    return encoding_of(matrix.dtype)
 
 
 def _check_vector(name: str, vector: Array, length: int, dtypes: tuple[np.dtype[Any], ...]) -> None:

@@ -1,35 +1,25 @@
-"""Compiles the entry points into one self-contained object file: `python -m ...build CPU > FILE`."""
+"""Compiles entry points into a self-contained object file.
+
+`python -m batchloom_server.ops.kernels.native.build CPU SHARE SHARES` writes one share of them to standard output.
+"""
 
 import gc
 import inspect
-import marshal
-import multiprocessing
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 from numba import types
+from numba.core import codegen
 
-from ..library import target_machine
+from ..loader import target_machine
 from .entry_points import ENTRY_POINTS
 
-GROUPS = [list(ENTRY_POINTS)[0::2], list(ENTRY_POINTS)[1::2]]
 _C_LIBRARY = {"malloc", "calloc", "free"}
 
 
-def build(cpu: str) -> list[bytes]:
-    """One object file for each group of entry points, compiled side by side if there are cores to spare."""
-    workers = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, 2)
-    if workers == 1:
-        return [_build_group(cpu, names) for names in GROUPS]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        return list(pool.map(_build_group, [cpu] * len(GROUPS), GROUPS))
-
-
-def _build_group(cpu: str, names: list[str]) -> bytes:
+def build(cpu: str, names: list[str]) -> bytes:
     machine = target_machine(cpu)
     module = _link_entry_points(names)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
@@ -65,6 +55,13 @@ def _check_self_contained(module: Any) -> None:
         raise RuntimeError(f"a kernel can raise or allocate, so it needs {sorted(missing)}")
 
 
-if __name__ == "__main__":
+def main(cpu: str, share: str, shares: str) -> None:
     gc.disable()  # numba makes many objects, and this process is about to end
-    sys.stdout.buffer.write(marshal.dumps(build(sys.argv[1])))
+    # Nothing is run here, so numba need not generate its own machine code for each function. Should these private
+    # hooks go away, the build is only slower.
+    codegen.JITCodeLibrary._finalize_specific = codegen.JITCPUCodegen.set_env = lambda *_: None
+    sys.stdout.buffer.write(build(cpu, list(ENTRY_POINTS)[int(share) :: int(shares)]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from numba import types
 
-from .machine import Pointer, compiled, inlined, trailing_zeros, view_as
+from .machine import Pointer, compiled, inlined, prefetch, trailing_zeros, view_as
 from .simd import bits_of, lanes_by_count, load, load_within, store, widen
 
 IDS_AT_ONCE = 32
@@ -46,29 +46,21 @@ def segment_end(ids: Ids, start: int, limit: int) -> int:
 
 
 @compiled
-def describe_rows(
-    ids: Ids, start: int, rows: int, previous_id: int, first_id: int, columns: int, targets: Pointer, continues: Pointer
-) -> None:
-    """Fills in the fields of a `Chunk` that come from the ids. Both need room for IDS_AT_ONCE + 1 more entries."""
+def copy_as_int64(ids: Ids, start: int, count: int, target: Pointer) -> None:
+    """`target` needs room for IDS_AT_ONCE more."""
     int32s, int64s = view_as(ids.data, types.int32), view_as(ids.data, types.int64)
-    lanes = id_lanes(int64s)
-    widened = continues  # each entry is read before it is overwritten
-    widened[0] = previous_id
-    for row in range(0, rows, IDS_AT_ONCE):
+    for row in range(0, count, IDS_AT_ONCE):
         if ids.are_int64:
-            store(widened, row + 1, load_within(int64s, start + row, ids.length, lanes))
+            store(target, row, load_within(int64s, start + row, ids.length, id_lanes(int64s)))
         else:
-            store(widened, row + 1, widen(load_within(int32s, start + row, ids.length, id_lanes(int32s))))
-    for row in range(0, rows, IDS_AT_ONCE):
-        own = load(widened, row + 1, lanes)
-        store(continues, row, own == load(widened, row, lanes))
-        store(targets, row, (own - first_id) * (columns & 0xFF))
+            store(target, row, widen(load_within(int32s, start + row, ids.length, id_lanes(int32s))))
 
 
 @inlined
 def _first_descent(ids: Pointer, length: int) -> int:
     lanes, row = id_lanes(ids), 1
     while row + IDS_AT_ONCE <= length and not bits_of(load(ids, row, lanes) < load(ids, row - 1, lanes)):
+        prefetch(ids, row + 16 * IDS_AT_ONCE)
         row += IDS_AT_ONCE
     while row < length:
         if ids[row] < ids[row - 1]:

@@ -11,8 +11,20 @@ from numba import types
 from ..layout import OUTPUT_SLACK_BYTES, Encoding
 from .machine import Pointer, advance, clear, compiled, element_bytes, inlined, lowest, prefetch, stack_space, view_as
 from .ordering import bits_of_key, key_of
-from .segment_ids import IDS_AT_ONCE, Ids, describe_rows, id_at, segment_end
-from .simd import Vector, full, lane_count, lanes_by_size, load, load_within, maximum, store, where
+from .segment_ids import IDS_AT_ONCE, Ids, copy_as_int64, id_at, id_lanes, segment_end
+from .simd import (
+    Vector,
+    full,
+    lane_count,
+    lanes_by_size,
+    largest_lane,
+    load,
+    load_within,
+    maximum,
+    minimum,
+    store,
+    where,
+)
 
 VECTOR_BYTES = OUTPUT_SLACK_BYTES
 whole_lanes, half_lanes, quarter_lanes = (lanes_by_size(VECTOR_BYTES // parts) for parts in (1, 2, 4))
@@ -20,7 +32,8 @@ BAND_BYTES = 8192
 FEWEST_BAND_ROWS = 4
 CHUNK_ROWS = 128
 _space_for_keys = stack_space((CHUNK_ROWS + 1) * VECTOR_BYTES)
-_space_for_row_facts = stack_space((CHUNK_ROWS + IDS_AT_ONCE + 1) * 8)
+_space_for_a_vector = stack_space(VECTOR_BYTES)
+_space_for_int64s = stack_space((CHUNK_ROWS + IDS_AT_ONCE + 1) * 8)
 
 
 class Batch(NamedTuple):
@@ -35,7 +48,7 @@ class Chunk(NamedTuple):
 
     keys: Pointer
     targets: Pointer  # for each row, where its segment lies in the output
-    continues: Pointer  # for each row, -1 if the row before has the same id, else 0
+    ceilings: Pointer  # for each row, the lowest key if it begins a segment, else the highest
     carried: Pointer  # the running maximum, from one chunk to the next
 
 
@@ -97,31 +110,58 @@ def _reduce_long_segment(batch: Batch, start: int, end: int, spare: Pointer) -> 
 
 
 @inlined
-def _reduce_chunk(chunk: Chunk, rows: int, columns: int, encoding: Encoding, output: Pointer, lanes: Vector) -> None:
+def _reduce_chunk(chunk: Chunk, rows: int, columns: int, zero_key: int, output: Pointer, lanes: Vector) -> None:
     """Each row stores the running maximum of its segment, so that nothing branches on where a segment ends.
 
     The store's spare lanes spill zeros over output rows that are either still to be written or meant to be zero.
     """
-    keys, targets, continues, carried = chunk
+    keys, targets, ceilings, carried = chunk
     best = load(carried, 0, lanes)
     row = 0
     while row < rows:
-        best = maximum(load(keys, row * columns, lanes), where(full(lanes, continues[row]), best, lowest(keys)))
-        store(output, targets[row], bits_of_key(best, encoding) & (lanes < columns))
+        own = load(keys, row * columns, lanes)
+        if element_bytes(keys) < 8:
+            best = maximum(own, minimum(best, ceilings[row]))
+        else:  # the same, for the many CPUs that have no 64-bit minimum or maximum
+            best = where((best > own) & ~(ceilings[row] >> 63), best, own)
+        store(output, targets[row], where(lanes < columns, best, zero_key))
         row += 1
     store(carried, 0, best)
 
 
 @compiled
+def _describe_rows(batch: Batch, start: int, rows: int, previous_id: int, first_id: int, chunk: Chunk) -> None:
+    """Fills in what a chunk takes from the ids."""
+    keys, targets, ceilings, _ = chunk
+    lanes, ids = id_lanes(ceilings), ceilings  # each id is read before its place is overwritten
+    ids[0] = previous_id
+    copy_as_int64(batch.ids, start, rows, advance(ids, 1))
+    row = 0
+    while row < rows:
+        own = load(ids, row + 1, lanes)
+        store(ceilings, row, (own == load(ids, row, lanes)) ^ lowest(keys))
+        store(targets, row, (own - first_id) * (batch.columns & 0xFF))  # a short factor multiplies faster
+        row += IDS_AT_ONCE
+
+
+@compiled
 def reduce_narrow_piece(batch: Batch, start: int, end: int, first_id: int, output: Pointer) -> None:
-    """For rows that fit a vector, where a mispredicted branch would cost more than a short segment does."""
+    """For rows that fit a vector, where a mispredicted branch would cost more than a short segment does.
+
+    The output holds keys until the last step.
+    """
     bits, columns, encoding, ids = batch
     lanes = whole_lanes(bits)
-    keys = view_as(_space_for_keys(), bits)
-    targets, continues = view_as(_space_for_row_facts(), types.int64), view_as(_space_for_row_facts(), types.int64)
-    chunk = Chunk(keys, targets, continues, view_as(_space_for_keys(), bits))
-    store(chunk.carried, 0, lanes)
-    clear(output, (id_at(ids, end - 1) - first_id + 1) * columns)
+    keys, carried = view_as(_space_for_keys(), bits), view_as(_space_for_a_vector(), bits)
+    chunk = Chunk(keys, view_as(_space_for_int64s(), types.int64), view_as(_space_for_int64s(), types.int64), carried)
+    store(carried, 0, lanes)
+    output_size = (id_at(ids, end - 1) - first_id + 1) * columns
+    zero_key = largest_lane(key_of(full(lanes, 0), encoding))
+    position = 0
+    while position < output_size:
+        store(output, position, full(lanes, zero_key))
+        position += lane_count(lanes)
+
     previous_id = -1
     while start < end:
         rows = min(CHUNK_ROWS, end - start)
@@ -134,13 +174,19 @@ def reduce_narrow_piece(batch: Batch, start: int, end: int, first_id: int, outpu
             position = 0
             while position < rows * columns:
                 loaded = load_within(bits, start * columns + position, ids.length * columns, lanes)
+                prefetch(bits, stop * columns + position)
                 store(keys, position, key_of(loaded, encoding))
                 position += lane_count(lanes)
-        describe_rows(ids, start, rows, previous_id, first_id, columns, targets, continues)
+        _describe_rows(batch, start, rows, previous_id, first_id, chunk)
         if columns <= lane_count(quarter_lanes(bits)):
-            _reduce_chunk(chunk, rows, columns, encoding, output, quarter_lanes(bits))
+            _reduce_chunk(chunk, rows, columns, zero_key, output, quarter_lanes(bits))
         elif columns <= lane_count(half_lanes(bits)):
-            _reduce_chunk(chunk, rows, columns, encoding, output, half_lanes(bits))
+            _reduce_chunk(chunk, rows, columns, zero_key, output, half_lanes(bits))
         else:
-            _reduce_chunk(chunk, rows, columns, encoding, output, lanes)
+            _reduce_chunk(chunk, rows, columns, zero_key, output, lanes)
         start, previous_id = stop, id_at(ids, stop - 1)
+
+    position = 0
+    while position < output_size:
+        store(output, position, bits_of_key(load(output, position, lanes), encoding))
+        position += lane_count(lanes)

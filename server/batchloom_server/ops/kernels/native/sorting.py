@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from numba import types
+
 from .candidates import Candidates, range_between
-from .machine import Pointer, advance, bit_length, clear, compiled, copy, inlined, lowest, shift_unsigned
-from .rows import SPAN, span_lanes
+from .machine import Pointer, advance, bit_length, clear, compiled, copy, count_ones, inlined, lowest, shift_unsigned
+from .rows import SPAN, Row, ranks_at, short_lanes, span_lanes
 from .simd import bits_of, full, load, store
 
 MOST_TO_COUNT = 2 * SPAN
@@ -15,6 +17,16 @@ class SortSpace(NamedTuple):
     spare: Candidates  # as long as the candidates, and no shorter than MOST_TO_COUNT + SPAN
     bucket_ends: Pointer  # one for each value of a digit
     pending: Pointer  # a stack of (start, end), for disjoint ranges longer than MOST_TO_COUNT
+
+
+@inlined
+def sort_short_row(row: Row, spare: Pointer, output: Pointer) -> None:
+    """Sorts a row of up to SHORT_ROW elements within one vector."""
+    ranks, in_row = ranks_at(row, 0, short_lanes(row.bits)), (1 << row.length) - 1
+    store(spare, 0, ranks)
+    for index in range(row.length):
+        earlier = (1 << index) - 1
+        output[count_ones(bits_of(ranks > spare[index]) & in_row | bits_of(ranks == spare[index]) & earlier)] = index
 
 
 @compiled
@@ -102,7 +114,7 @@ def sort_by_digits(candidates: Candidates, count: int, k: int, space: SortSpace,
     depth = 2
     while depth:
         depth -= 2
-        start, end = pending[depth], pending[depth + 1]
+        start, end = types.int64(pending[depth]), types.int64(pending[depth + 1])
         ranks = advance(candidates.ranks, start)
         low, high = range_between(ranks, end - start, lowest(ranks), ~lowest(ranks))
         buckets = distribute(candidates, start, end, low, high, space) if low < high else 1

@@ -23,12 +23,12 @@ from .machine import (
     view_as,
 )
 from .ordering import settle
-from .rows import SPAN, Row, best_index, highest_score, ranks_at, span_lanes
+from .rows import SHORT_ROW, SPAN, Row, best_index, highest_score, ranks_at, span_lanes
 from .simd import (
     load,
     store,
 )
-from .sorting import MOST_DIGIT_BITS, MOST_TO_COUNT, SortSpace, sort_by_counting, sort_by_digits
+from .sorting import MOST_DIGIT_BITS, MOST_TO_COUNT, SortSpace, sort_by_counting, sort_by_digits, sort_short_row
 
 LONGEST_BLOCK = 1024
 WHOLE_SPAN = (1 << SPAN) - 1
@@ -58,7 +58,7 @@ def gather_from_best_blocks(row: Row, k: int, scratch: Scratch) -> int:
     block = block_length(row.length, k)
     blocks = 0
     while blocks * block < row.length:
-        maxima[blocks] = highest_score(row, blocks * block, min((blocks + 1) * block, row.length))
+        maxima[blocks] = highest_score(row, blocks * block, min((blocks + 1) * block, row.length), lanes)
         blocks += 1
     for first_block in range(0, blocks, SPAN):
         store(maxima, first_block, settle(load(maxima, first_block, lanes), row.encoding))
@@ -139,7 +139,10 @@ def top_k(batch: Row, rows: int, ks: Pointer, values: Pointer, indices: Pointer)
             index = best_index(row)
             values[written], indices[written] = row.bits[index], index
         elif k:
-            sort_best(row, k, scratch)
+            if columns <= SHORT_ROW:
+                sort_short_row(row, found_ranks, sorted_indices)
+            else:
+                sort_best(row, k, scratch)
             for place in range(k):
                 index = sorted_indices[place]
                 values[written + place], indices[written + place] = row.bits[index], index

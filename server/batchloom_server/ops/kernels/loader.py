@@ -1,6 +1,6 @@
 """Brings the kernels' machine code into this process, from the cache or else from the compiler.
 
-numba runs only in a child process, which hands back one object file. The server is spared numba's import time and
+numba runs only in child processes, which hand back object files. The server is spared numba's import time and
 memory, and is the same size after a cold start as after a warm one.
 """
 
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -22,6 +23,7 @@ from .layout import ELEMENT_BYTES
 
 logger = logging.getLogger(__name__)
 
+_MOST_COMPILERS = 2  # each takes more memory than the idle server
 _X86_64_V3_FEATURES = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2", "xsave")
 
 
@@ -93,11 +95,18 @@ def _machine_code(cpu: str) -> bytes:
 
 
 def _compile(cpu: str) -> bytes:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    shares = min(cores, _MOST_COMPILERS)
+    with ThreadPoolExecutor(shares) as pool:
+        return marshal.dumps(list(pool.map(lambda share: _run_compiler(cpu, share, shares), range(shares))))
+
+
+def _run_compiler(cpu: str, share: int, shares: int) -> bytes:
     # numba settings meant for the user's own code, such as NUMBA_DISABLE_JIT, must not shape ours.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     # The build optimises once, at the end, which is much quicker than numba's doing so for every function.
-    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", f"{__package__}.native.build", cpu]
+    environment |= {"NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-m", f"{__package__}.native.build", cpu, str(share), str(shares)]
     child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if child.returncode:
         raise RuntimeError(f"the kernels' compiler exited with {child.returncode}:\n{child.stderr.decode()}")
