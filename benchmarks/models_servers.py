@@ -19,7 +19,7 @@ from batchloom_client import AsyncClient
 
 Send = Callable[[Request], Awaitable[Outputs]]
 HOST = "127.0.0.1"
-TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = 300  # A first request waits for the model to load, and perhaps for the kernels to compile.
 
 
 @contextlib.asynccontextmanager
