@@ -26,6 +26,10 @@ def _encode(fields: Mapping[str, tuple[pb.Tensor, ArrayLike]]) -> None:
         tensors.encode(tensor, array)
 
 
+def _only(tensor: pb.Tensor) -> Array:
+    return tensors.decode_reply(tensor, 1)[0, ...]
+
+
 def _integers(**given: SupportsIndex | None) -> dict[str, Any]:
     return {name: as_int64(value, name) for name, value in given.items() if value is not None}
 
@@ -167,7 +171,7 @@ class AsyncClient:
             request.allowed_batch_sizes.sizes.extend([as_int64(size, "allowed_batch_sizes") for size in sizes])
         _encode({f"in_tensors[{position}]": (request.in_tensors.add(), x) for position, x in enumerate(in_tensors)})
         response = await self._connection.unary("Batch", request, pb.BatchResponse, timeout, shared_name=shared_name)
-        batched = [tensors.decode(tensor, "batched_tensors").copy() for tensor in response.batched_tensors]
+        batched = [_only(tensor) for tensor in response.batched_tensors]
         return BatchResult(batched, shared_of(response))
 
     async def unbatch(
@@ -194,7 +198,7 @@ class AsyncClient:
         response = await self._connection.unary(
             "Unbatch", request, pb.UnbatchResponse, timeout, shared_name=shared_name
         )
-        return tensors.decode(response.unbatched_tensor, "unbatched_tensor").copy()
+        return _only(response.unbatched_tensor)
 
     async def unbatch_grad(
         self,
@@ -220,4 +224,4 @@ class AsyncClient:
         response = await self._connection.unary(
             "UnbatchGrad", request, pb.UnbatchGradResponse, timeout, shared_name=shared_name
         )
-        return tensors.decode(response.batched_grad, "batched_grad").copy()
+        return _only(response.batched_grad)

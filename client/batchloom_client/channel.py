@@ -1,5 +1,6 @@
 """gRPC channels with the options that batchloom needs, and their errors as ours."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import grpc
 
 from batchloom_proto.errors import BatchloomError, invalid
-from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER
+from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER, SHARED_NAME_HEADER
 
 _Path = str | os.PathLike[str]
+_BY_SHARED_NAME = {"loadBalancingConfig": [{"ring_hash_experimental": {"requestHashHeader": SHARED_NAME_HEADER}}]}
+# Older releases of grpcio, 1.76 among them, read requestHashHeader only with this.
+os.environ.setdefault("GRPC_EXPERIMENTAL_RING_HASH_SET_REQUEST_HASH_KEY", "true")
 
 
 class NoRetry(BatchloomError):
@@ -56,10 +60,14 @@ def channel_options(tls: Tls | None) -> list[tuple[str, int | str]]:
     return list(options.items())
 
 
-def open_channel(target: str, tls: Tls | None) -> grpc.aio.Channel:
+def open_channel(target: str, tls: Tls | None, *, by_shared_name: bool = False) -> grpc.aio.Channel:
+    """Calls take turns over the target's addresses. `by_shared_name` sends each name's calls to one of them."""
+    options = channel_options(tls)
+    if by_shared_name:
+        options.append(("grpc.service_config", json.dumps(_BY_SHARED_NAME)))
     if tls:
-        return grpc.aio.secure_channel(target, tls.credentials(), channel_options(tls))
-    return grpc.aio.insecure_channel(target, channel_options(tls))
+        return grpc.aio.secure_channel(target, tls.credentials(), options)
+    return grpc.aio.insecure_channel(target, options)
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError) -> BatchloomError:

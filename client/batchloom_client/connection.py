@@ -49,7 +49,7 @@ def _deadline_after(timeout: float) -> int | None:
 
 
 def shared_of(response: pb.TopKResponse | pb.SegmentMaxResponse | pb.CallResponse | pb.BatchResponse) -> Shared:
-    index = tensors.decode(response.batch_index, "batch_index")
+    index = tensors.decode_reply(response.batch_index, 1)
     return Shared((response.id,), index.ravel().tolist(), read_receipts(response.receipts))
 
 
@@ -79,7 +79,7 @@ class Connection:
         self._stream = stream
         self._shared_memory = shared_memory
         self._tracing = tracing
-        self._channel: grpc.aio.Channel | None = None
+        self._channels: dict[bool, grpc.aio.Channel] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         # One stream for each priority, so that urgent calls do not queue behind a flood on their way out.
         self._links: list[Link | None] = [None, None]
@@ -92,20 +92,21 @@ class Connection:
         for task in self._link_tasks:
             task.cancel()
         await asyncio.gather(*self._link_tasks, return_exceptions=True)
-        if self._channel is not None:
-            await self._channel.close()
+        for channel in self._channels.values():
+            await channel.close()
             # gRPC reports each cancelled operation to this loop a moment later, and logs an error if it has closed.
             await asyncio.sleep(_SETTLE_SECONDS)
 
-    def _open_channel(self) -> grpc.aio.Channel:
+    def _open_channel(self, by_shared_name: bool = False) -> grpc.aio.Channel:
         if self._is_closed:
             raise errors.cancelled("the client is closed")
-        if self._channel is None:
-            self._channel, self._loop = open_channel(self._target, self._tls), asyncio.get_running_loop()
-        elif self._loop is not asyncio.get_running_loop():
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
             problem = "this AsyncClient belongs to another event loop; make one for each loop, or use Client"
             raise BatchloomError(StatusCode.FAILED_PRECONDITION, problem)
-        return self._channel
+        if by_shared_name not in self._channels:
+            self._channels[by_shared_name] = open_channel(self._target, self._tls, by_shared_name=by_shared_name)
+        return self._channels[by_shared_name]
 
     def _open_link(self, is_low: bool) -> Link:
         link = self._links[is_low] = Link(self._open_channel(), self._shared_memory)
@@ -122,7 +123,7 @@ class Connection:
         attempt = 0
         while True:
             link = self._links[form.is_low]
-            if link is None or not link.is_open or self._loop is not asyncio.get_running_loop():
+            if link is None or not link.is_open:
                 link = self._open_link(form.is_low)
             call = Call(form, arrays, deadline, traceparent)
             try:
@@ -144,7 +145,7 @@ class Connection:
         # Without a stream's Welcome, there is no knowing which ops have side effects.
         response = await self.unary(method, form.request_in(calls), kind, timeout, is_repeatable=form.kind != "call")
         fields = response.outputs if form.kind == "call" else {n: getattr(response, n) for n in form.result.__slots__}
-        outputs = {name: tensors.decode_packed(tensor, name, 1).copy() for name, tensor in fields.items()}
+        outputs = {name: tensors.decode_reply(tensor, 1) for name, tensor in fields.items()}
         return form.result.unpack(outputs, shared_of(response))[0]
 
     async def unary(
@@ -166,11 +167,11 @@ class Connection:
         metadata = tuple((name, value) for name, value in headers.items() if value)
         raw = request.SerializeToString()
         for attempt in itertools.count():
-            channel, is_sent = self._open_channel(), False
+            channel, is_sent = self._open_channel(by_shared_name=bool(shared_name)), False
             try:
                 if not is_repeatable and channel.get_state() is not grpc.ChannelConnectivity.READY:
                     # A call that does nothing finds out, harmlessly, whether the server can be reached.
-                    await self._send(channel, "/grpc.health.v1.Health/Check", b"", deadline, ())
+                    await self._send(channel, "/grpc.health.v1.Health/Check", b"", deadline, metadata)
                 is_sent = True
                 return response_kind.FromString(
                     await self._send(channel, f"/{SERVICE}/{method}", raw, deadline, metadata)
@@ -202,7 +203,9 @@ class Connection:
             raise errors.cancelled("the client was closed") from None
         # Nobody here cancelled it, so this is how a server that is stopping turned it away.
         is_turned_away = failure.code is StatusCode.CANCELLED and not self._is_closed
-        raise BatchloomError(StatusCode.UNAVAILABLE, failure.message) if is_turned_away else failure
+        # This is how a proxy says that it lost the server in the middle of a reply.
+        is_cut_off = failure.code is StatusCode.INTERNAL and "RST_STREAM" in failure.message
+        raise BatchloomError(StatusCode.UNAVAILABLE, failure.message) if is_turned_away or is_cut_off else failure
 
     async def _back_off(self, error: BatchloomError, attempt: int, deadline: int | None) -> None:
         """Wait until it is time to try again, or raise if that is not allowed or would come too late."""

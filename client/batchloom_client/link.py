@@ -75,7 +75,7 @@ class Link:
         self.task.add_done_callback(self._ended)
 
     def start(self, call: Call) -> asyncio.Future[Any]:
-        call.future = future = self._loop.create_future()
+        call.future = asyncio.Future(loop=self._loop)
         call.tag = tag = next(self._tags)
         self._pending[tag] = call
         self._unsent.append(call)
@@ -85,7 +85,7 @@ class Link:
                 self._set_timer(call.deadline)
         if self._idle is not None:
             self._wake()
-        return future
+        return call.future
 
     def cancel(self, call: Call) -> None:
         if self._forget(call.tag) and call.is_sent:
@@ -246,10 +246,11 @@ class Link:
             pushback = status.retry_pushback_ms if status.HasField("retry_pushback_ms") else None
             self._fail(tags, BatchloomError(errors.status_code(status.code), status.message, pushback))
             return
-        first = next((self._pending[tag] for tag in tags if tag in self._pending), None)
+        first = next(filter(None, map(self._pending.get, tags)), None)
         if first is None:
             return
-        outputs = {name: tensors.decode_packed(t, name, len(tags)).copy() for name, t in replies.outputs.items()}
+        fields = replies.outputs
+        outputs = {name: tensors.decode_reply(fields[name], len(tags)) for name in fields}
         shared = Shared(replies.ids[:], replies.batch_index[:], read_receipts(replies.receipts))
         for tag, result in zip(tags, first.form.result.unpack(outputs, shared)):
             call = self._forget(tag)

@@ -84,8 +84,8 @@ class TopKResult(Result):
 
     @classmethod
     def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
-        count = len(shared.ids)
-        return list(map(cls, outputs["values"], outputs["indices"], [shared] * count, range(count)))
+        values, indices = outputs["values"], outputs["indices"]
+        return [cls(values[position], indices[position], shared, position) for position in range(len(values))]
 
 
 class SegmentMaxResult(Result):

@@ -169,6 +169,14 @@ def decode(tensor: pb.Tensor, field: str) -> Array:
     return decode_packed(tensor, field, 1)[0, ...]
 
 
+def decode_reply(tensor: pb.Tensor, count: int) -> Array:
+    """Like `decode_packed`, for what the server sent: writable, and without the checks that numpy makes anyway."""
+    dtype = DTYPES[tensor.dtype]
+    if dtype.hasobject:
+        return decode_packed(tensor, "an output", count)
+    return np.ndarray((count, *tensor.shape[:]), dtype, bytearray(tensor.content))
+
+
 def encode_layout(tensor: pb.Tensor, dtype: DType, shape: Shape) -> None:
     tensor.dtype = CODES[dtype]
     tensor.shape.extend(shape)
