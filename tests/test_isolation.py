@@ -8,7 +8,7 @@ import pytest
 
 from batchloom_client import BatchloomError
 from tests.checks import DTYPES, assert_identical, assert_segment_max, assert_top_k, awkward, refused, scores
-from tests.servers import local_server, until
+from tests.servers import FakeClock, local_server, until
 
 
 def random_request(rng, dtypes, row_shapes):
@@ -169,3 +169,23 @@ async def test_nan_stays_in_its_own_segment(client):
     assert results[0].receipts[0].size == 12
     np.testing.assert_array_equal(results[1].output, [[2, 3], [np.nan, 7]])
     assert results[0].output.tolist() == results[2].output.tolist() == [[2, 3], [6, 7]]
+
+
+@pytest.mark.parametrize("shape", [(9,), (1, 9), (2, 9), (2, 3, 9)])
+@pytest.mark.parametrize("count", [1, 3, 8])
+async def test_a_pack_answered_at_once_is_answered_as_the_queue_would(shape, count):
+    inputs, rows = [scores(*shape, seed=seed) for seed in range(count)], shape[0] if len(shape) > 1 else 1
+    async with local_server(FakeClock(), allowed_batch_sizes=[5, 16]) as server:
+        await server.client.top_k(inputs[0], 4)
+        queued, add = [], server.engine.scheduler.add
+        server.engine.scheduler.add = lambda *args: queued.append(args) or add(*args)
+        at_once = await asyncio.gather(*(server.client.top_k(x, 4) for x in inputs))
+        assert not queued
+        server.engine.inline_work = 0
+        usual = await asyncio.gather(*(server.client.top_k(x, 4) for x in inputs))
+        assert len(queued) == count
+    assert len({result.id for result in at_once}) == count
+    for position, (x, fast, plain) in enumerate(zip(inputs, at_once, usual)):
+        assert_top_k(fast, x, 4)
+        assert fast.batch_index.tolist() == [[fast.id, position * rows, (position + 1) * rows]]
+        assert fast.receipts[0][1:] == plain.receipts[0][1:]

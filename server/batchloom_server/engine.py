@@ -16,14 +16,14 @@ from grpc import StatusCode
 from batchloom_proto import errors
 from batchloom_proto.deadlines import Deadlines
 from batchloom_proto.errors import BatchloomError
-from batchloom_server.batching.scheduler import Departure, Scheduler
+from batchloom_server.batching.scheduler import Departure, Reason, Scheduler
 from batchloom_server.budget import Budget
 from batchloom_server.clock import Alarm, Clock
 from batchloom_server.costs import BatchCosts
 from batchloom_server.observer import Observer
 from batchloom_server.ops.base import Outcome, Outputs
-from batchloom_server.tasks import Ride, Run, Task
-from batchloom_server.workers import Workers, as_status, execute
+from batchloom_server.tasks import Pack, Ride, Run, Task
+from batchloom_server.workers import Workers, as_status, assemble, execute
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,37 @@ class Engine:
             if error is not None:
                 self.fail(task, error)
         self.wake()
+
+    def run_at_once(self, pack: Pack) -> Task | None:
+        """Answer a whole pack now, as a batch of its own, if it is cheap and would leave a queue at once anyway.
+
+        Nothing can expire or be cancelled in between, so its requests need no tasks of their own, which would cost
+        several times what their kernel does. Returns one task with all their outputs, or None to have them submitted.
+        """
+        route, budget = pack.route, self.budget
+        plan, queue, size = route.plan, route.queue, route.plan.rows * pack.count
+        if not (plan.op.fixed_output_shapes and 0 < size <= route.limit):
+            return None
+        if queue.batch_timeout_micros or queue.batch_down or self._admitted or self.refusal or not queue.can_run():
+            return None
+        padded = queue.padded(size)
+        work = padded * route.row_bytes + _WORK_PER_OUTPUT_BYTE * plan.output_bytes * pack.count
+        if work > min(self.inline_work, budget.max_bytes - budget.held_bytes):
+            return None
+        task, began = Task(pack, 0, 0, None), self._clock.now()
+        try:
+            (outcome,) = plan.op.run(assemble(queue, (task,), (size,), 0))
+            assert not isinstance(outcome, BatchloomError)
+        except BaseException:
+            return None  # The usual way finds out whose fault it is.
+        reason = Reason.FULL if size == route.limit else Reason.TIMEOUT
+        run = Run(next(self._batch_ids), size, padded, reason, began, self._clock.now() - began)
+        task.outputs, task.rides, task.done = outcome, ((run, 0, size),), True
+        members = [task] * pack.count
+        for observer in self.observers:
+            observer.ran(run, members)
+            observer.ended(members, StatusCode.OK)
+        return task
 
     def fail(self, task: Task, error: BatchloomError) -> None:
         """End a task now, wherever it is, unless it has ended. Rows that a worker holds count until it is done."""

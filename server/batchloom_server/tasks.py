@@ -1,5 +1,6 @@
 """A request on its way through the engine, and the records that travel with it."""
 
+import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,13 +62,13 @@ Ride = tuple[Run, int, int]
 """A request's start and end row in one batch."""
 
 
-def _random_ids() -> Iterator[int]:
+def _draw_ids() -> list[int]:
     # Whoever knows an id can claim its slice from Unbatch, so ids must not be guessable.
-    while True:
-        yield from (np.frombuffer(os.urandom(8 * 1024), np.uint64) >> np.uint64(1)).tolist()
+    ids: list[int] = (np.frombuffer(os.urandom(8 * 1024), np.uint64) >> np.uint64(1)).tolist()
+    return ids
 
 
-_ids = _random_ids()
+request_ids: Iterator[int] = itertools.chain.from_iterable(iter(_draw_ids, None))
 
 
 class Task:
@@ -109,7 +110,7 @@ class Task:
         self.first_row = position * rows
         self.limit = route.limit
         self.arrived = pack.arrived
-        self.id = next(_ids)
+        self.id = next(request_ids)
         self.tag = tag
         self.deadline = deadline
         self.leave_by: int | None = None

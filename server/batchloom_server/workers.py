@@ -44,26 +44,31 @@ class Workers:
             del job  # An idle worker must not keep its last batch alive.
 
 
+def assemble(source: Queue, members: Sequence[Member], sizes: Sequence[int], skip: int) -> Batch:
+    bounds = list(itertools.accumulate(sizes, initial=0))
+    spans = [(member.inputs, member.first_row, member.first_row + size) for member, size in zip(members, sizes)]
+    inputs, start, stop = spans[0]
+    spans[0] = (inputs, start + skip, stop + skip)
+    joined = assembly.join(spans, source.padded(bounds[-1]), copy=not members[0].plan.op.is_builtin)
+    return Batch(joined, bounds, members, skip)
+
+
 def execute(source: Queue, members: Sequence[Member], sizes: Sequence[int], skip: int) -> Sequence[Outcome]:
     """Assemble a batch and run its op. Never raises: a failure is narrowed down to the members that cause it."""
     op = members[0].plan.op
     try:
-        bounds = list(itertools.accumulate(sizes, initial=0))
-        spans = [(member.inputs, member.first_row, member.first_row + size) for member, size in zip(members, sizes)]
-        inputs, start, stop = spans[0]
-        spans[0] = (inputs, start + skip, stop + skip)
-        joined = assembly.join(spans, source.padded(bounds[-1]), copy=not op.is_builtin)
+        batch = assemble(source, members, sizes, skip)
     except BaseException as error:
         failure, can_retry = error, True
     else:
         try:
-            outcomes = op.run(Batch(joined, bounds, members, skip))
+            outcomes = op.run(batch)
             if len(outcomes) != len(members):
                 raise AssertionError(f"{len(outcomes)} outcomes for {len(members)} requests")
             return outcomes
         except BaseException as error:
             failure, can_retry = error, not op.has_side_effects
-        del joined
+        del batch
     if len(members) == 1 or not can_retry:
         return [as_status(failure, op.name)] * len(members)
     del failure  # Its traceback holds the batch.

@@ -1,7 +1,7 @@
 """What the unary RPCs and the stream both read from, and write to, native messages."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
@@ -41,5 +41,5 @@ def add_receipts(message: HasReceipts, rides: Sequence[Ride], arrived: int) -> N
             padded_size=run.padded_size,
             queue_micros=(run.left_at - arrived) // 1000,
             compute_micros=run.compute // 1000,
-            reason=run.reason.value,
+            reason=cast("pb.Receipt.Reason.ValueType", run.reason),
         )

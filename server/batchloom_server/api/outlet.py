@@ -40,6 +40,7 @@ class Outlet:
         self._idle: asyncio.Future[None] | None = None
         self._room = asyncio.Event()
         self._is_leaving = False
+        self._writing_since: float | None = None
 
     def deliver(self, task: Task) -> None:
         """The `deliver` of this stream's packs."""
@@ -84,19 +85,16 @@ class Outlet:
         """Write replies until `read` has ended and everything that it submitted is answered."""
         reader = asyncio.create_task(read)
         reader.add_done_callback(lambda _: self._wake())
+        stall = asyncio.timeout(None)
+        watchdog = asyncio.create_task(self._watch_for_stall(stall))
         try:
-            while True:
-                self._encode_ended()
-                if self._unsent:
-                    await self._write(self._unsent.popleft())
-                elif reader.done() and not self._open:
-                    return reader.result()
-                elif self._is_leaving and not self._open:
-                    raise DRAINING.copy()
-                else:
-                    self._idle = self._loop.create_future()
-                    await self._idle
+            async with stall:
+                await self._write_until_done(reader)
+        except TimeoutError:
+            problem = f"the client did not read its replies for {STALL_SECONDS:g} seconds"
+            raise BatchloomError(StatusCode.UNAVAILABLE, problem) from None
         finally:
+            watchdog.cancel()
             reader.cancel()
             if reader.done():
                 with contextlib.suppress(asyncio.CancelledError):
@@ -107,15 +105,29 @@ class Outlet:
                 self._engine.fail(task, gone)
             self._unsent.clear()
 
-    async def _write(self, message: bytes) -> None:
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                await self._send(message)
-        except TimeoutError:
-            problem = f"the client did not read its replies for {STALL_SECONDS:g} seconds"
-            raise BatchloomError(StatusCode.UNAVAILABLE, problem) from None
-        self._held_bytes -= len(message) + _CALL_BYTES
-        self._room.set()
+    async def _write_until_done(self, reader: asyncio.Task[None]) -> None:
+        while True:
+            self._encode_ended()
+            if self._unsent:
+                self._writing_since = self._loop.time()
+                size = len(self._unsent[0])
+                await self._send(self._unsent.popleft())
+                self._writing_since = None
+                self._held_bytes -= size + _CALL_BYTES
+                self._room.set()
+            elif reader.done() and not self._open:
+                return reader.result()
+            elif self._is_leaving and not self._open:
+                raise DRAINING.copy()
+            else:
+                self._idle = self._loop.create_future()
+                await self._idle
+
+    async def _watch_for_stall(self, stall: asyncio.Timeout) -> None:
+        """A timer for each write would cost a small call more than its kernel does."""
+        while self._writing_since is None or self._loop.time() - self._writing_since < STALL_SECONDS:
+            await asyncio.sleep(STALL_SECONDS / 4)
+        stall.reschedule(0)
 
     def _wake(self) -> bool:
         """Whether the writer was idle."""

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import math
 import random
-from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from batchloom_proto import errors, tensors
 from batchloom_proto.errors import BatchloomError, invalid
 from batchloom_proto.tensors import Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import MAX_TAGS, SERVICE, SHARED_MEMORY_HEADER
-from batchloom_server.api.messages import OpRequest, add_receipts, contents_of, is_low
+from batchloom_server.api import stream_replies
+from batchloom_server.api.messages import OpRequest, contents_of, is_low
 from batchloom_server.api.outlet import Outlet
 from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, parse
 from batchloom_server.batching.assembly import Rows
@@ -20,9 +22,8 @@ from batchloom_server.tasks import Pack, Task
 
 log = logging.getLogger(__name__)
 
-_MESSAGE_BYTES = 2**20  # Replies are not packed past this, well under the 4 MiB that clients take by default.
-_REPLY_BYTES = 64  # Beside its outputs.
 _CALLS_PER_TURN = 256  # After this many of one message, other streams get a turn.
+_ENOUGH_FOR_A_BATCH = 8
 _CLOSING = pb.StreamResponse(closing=True).SerializeToString()
 
 
@@ -30,6 +31,8 @@ class StreamApi:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._outlets: set[Outlet] = set()
+        self.last_speaker = 0
+        """The `id` of the session that got the latest message."""
 
     @property
     def stream_count(self) -> int:
@@ -58,7 +61,7 @@ class StreamApi:
         if gateway.engine.refusal is not None:
             raise gateway.engine.refusal.copy()
         region = self._new_region() if rpc.header(SHARED_MEMORY_HEADER) else None
-        session = _Session(gateway, send, region)
+        session = _Session(self, gateway, send, region)
         welcome = pb.Welcome(
             max_message_bytes=gateway.settings.max_message_bytes,
             ops_with_side_effects=[name for name, op in gateway.ops.items() if op.has_side_effects],
@@ -79,7 +82,8 @@ class StreamApi:
 
 
 class _Session:
-    def __init__(self, gateway: Gateway, send: Send, region: Region | None) -> None:
+    def __init__(self, api: StreamApi, gateway: Gateway, send: Send, region: Region | None) -> None:
+        self._api = api
         self.outlet = Outlet(gateway.engine, send, self._encode)
         self._gateway = gateway
         self._region = region
@@ -95,15 +99,22 @@ class _Session:
         async for raw in requests:
             await self._receive(parse(pb.StreamRequest, raw))
             del raw  # An idle stream must not keep its last message.
+            await asyncio.sleep(0)  # Replies that are ready leave before the next read is set up.
             await self.outlet.has_room()
 
     async def _receive(self, message: pb.StreamRequest) -> None:
         arrived = self._gateway.clock.now()
         if message.region_opened and self._region:
             self._region.unlink()
-        for number, calls in enumerate(message.calls, 1):
-            if tasks := self._tasks(calls, arrived):
-                await self.outlet.submit(tasks)
+        entries = message.calls[:]
+        is_alone, self._api.last_speaker = self._api.last_speaker == id(self), id(self)
+        for number, calls in enumerate(entries, 1):
+            tags, timeouts = calls.tags[:], calls.timeout_micros[:]
+            pack = self._pack(calls, tags, timeouts, arrived)
+            # A few calls wait a turn of the loop, to share a batch with other streams', unless nobody else is calling.
+            is_whole_batch = len(entries) == 1 and (is_alone or len(tags) >= _ENOUGH_FOR_A_BATCH)
+            if pack and not (is_whole_batch and self._answer_at_once(pack, tags, timeouts)):
+                await self._submit(pack, tags, timeouts)
             if number % _CALLS_PER_TURN == 0:
                 await asyncio.sleep(0)
                 await self.outlet.has_room()
@@ -111,12 +122,30 @@ class _Session:
             if task := self._by_tag.get(tag):
                 self._gateway.engine.fail(task, errors.cancelled())
 
-    def _tasks(self, calls: pb.Calls, arrived: int) -> list[Task]:
-        """The tasks for one entry of a message. If it is malformed, its tags are answered here."""
-        if len(calls.tags) > MAX_TAGS or not calls.tags:
+    def _answer_at_once(self, pack: Pack, tags: Sequence[int], timeouts: Sequence[int]) -> bool:
+        gateway, plan = self._gateway, pack.route.plan
+        if gateway.settings.tracing or plan.output_bytes > gateway.settings.max_message_bytes:
+            return False
+        if timeouts and min(filter(None, timeouts), default=math.inf) * 1000 <= gateway.clock.now() - pack.arrived:
+            return False
+        whole = gateway.engine.run_at_once(pack)
+        if whole is None:
+            return False
+        self.outlet.put(stream_replies.of_whole_pack(whole, tags))
+        return True
+
+    async def _submit(self, pack: Pack, tags: Sequence[int], timeouts: Sequence[int]) -> None:
+        deadlines = [pack.arrived + micros * 1000 if micros else None for micros in timeouts] or [None] * len(tags)
+        tasks = self._gateway.tasks(pack, tags, deadlines)
+        self._by_tag.update(zip(tags, tasks))
+        await self.outlet.submit(tasks)
+
+    def _pack(self, calls: pb.Calls, tags: Sequence[int], timeouts: Sequence[int], arrived: int) -> Pack | None:
+        """The requests of one entry of a message. If it is malformed, its tags are answered here."""
+        if not 0 < len(tags) <= MAX_TAGS:
             # Without usable tags there is nobody to answer, so the stream itself ends.
-            raise invalid(f"calls.tags has {len(calls.tags)} entries; it needs from 1 to {MAX_TAGS}")
-        tags, timeouts, op_name = calls.tags[:], calls.timeout_micros[:], ""
+            raise invalid(f"calls.tags has {len(tags)} entries; it needs from 1 to {MAX_TAGS}")
+        op_name = ""
         try:
             kind = calls.WhichOneof("request")
             if kind is None:
@@ -141,15 +170,9 @@ class _Session:
             low_priority = is_low(request.priority)
         except BatchloomError as error:
             self._gateway.count_unqueued(op_name, error.code, len(tags))
-            response = pb.StreamResponse()
-            _add_error(response, tags, error)
-            self.outlet.put(response.SerializeToString())
-            return []
-        pack = Pack(route, inputs, len(tags), low_priority, arrived, self.outlet.deliver, calls.traceparent)
-        deadlines = [arrived + micros * 1000 if micros else None for micros in timeouts] or [None] * len(tags)
-        tasks = self._gateway.tasks(pack, tags, deadlines)
-        self._by_tag.update(zip(tags, tasks))
-        return tasks
+            self.outlet.put(stream_replies.of_error(error, tags))
+            return None
+        return Pack(route, inputs, len(tags), low_priority, arrived, self.outlet.deliver, calls.traceparent)
 
     def _shared_rows(self, name: str, tensor: pb.Tensor, shape: Shape, count: int) -> SharedRows:
         assert self._region is not None
@@ -166,61 +189,4 @@ class _Session:
     def _encode(self, tasks: Sequence[Task]) -> Iterator[bytes]:
         for task in tasks:
             self._by_tag.pop(task.tag, None)
-        response, size = pb.StreamResponse(), 0
-        for group in _alike(tasks):
-            error = group[0].error
-            each = _REPLY_BYTES + (
-                len(error.message) if error else sum(map(tensors.memory_bytes, group[0].outputs.values()))
-            )
-            step = max(1, _MESSAGE_BYTES // each)
-            for start in range(0, len(group), step):
-                part = group[start : start + step]
-                if size and size + each * len(part) > _MESSAGE_BYTES:
-                    yield response.SerializeToString()
-                    response, size = pb.StreamResponse(), 0
-                size += each * len(part)
-                if error:
-                    _add_error(response, [task.tag for task in part], error)
-                else:
-                    _add_answers(response, part)
-        yield response.SerializeToString()
-
-
-def _alike(tasks: Sequence[Task]) -> list[list[Task]]:
-    """Tasks in groups that can share a Replies: the same error, or the same receipts and output shapes."""
-    groups: dict[Hashable, list[Task]] = {}
-    for task in tasks:
-        key: Hashable
-        if task.error is not None:
-            key = task.error.args
-        elif len(task.rides) != 1:
-            key = task
-        elif task.plan.op.fixed_output_shapes:
-            key = (task.pack, task.rides[0][0].batch_id)
-        else:
-            layouts = [(name, output.dtype, output.shape) for name, output in task.outputs.items()]
-            key = (task.pack, task.rides[0][0].batch_id, *layouts)
-        if key in groups:
-            groups[key].append(task)
-        else:
-            groups[key] = [task]
-    return list(groups.values())
-
-
-def _add_error(response: pb.StreamResponse, tags: Sequence[int], error: BatchloomError) -> None:
-    status = pb.Error(code=error.code.value[0], message=error.message, retry_pushback_ms=error.pushback_ms)
-    response.replies.add(tags=tags, error=status)
-
-
-def _add_answers(response: pb.StreamResponse, tasks: Sequence[Task]) -> None:
-    first = tasks[0]
-    replies = response.replies.add(
-        tags=[task.tag for task in tasks],
-        ids=[task.id for task in tasks],
-        batch_index=[number for task in tasks for _, start, end in task.rides for number in (task.id, start, end)],
-    )
-    for name, output in first.outputs.items():
-        tensor = replies.outputs[name]
-        tensors.encode_layout(tensor, output.dtype, output.shape)
-        tensors.encode_elements(tensor, [task.outputs[name] for task in tasks])
-    add_receipts(replies, first.rides, first.arrived)
+        return stream_replies.of_tasks(tasks)

@@ -9,7 +9,7 @@ import bisect
 import enum
 import itertools
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -49,7 +49,10 @@ class Queue:
         return sizes[bisect.bisect_left(sizes, rows)] if sizes else rows
 
     def can_run(self) -> bool:
-        return all(slots.busy < slots.capacity for slots in self.slots)
+        for slots in self.slots:  # noqa: SIM110 (a generator would treble the cost)
+            if slots.busy >= slots.capacity:
+                return False
+        return True
 
 
 class Item(Protocol):
@@ -174,9 +177,10 @@ class Scheduler(Generic[T]):
 
     def take(self, now: int) -> Departure[T] | None:
         """The next batch that is ready and has a free slot, which it holds until `release`."""
-        for lane in self._timers.due(now):
-            self._file(lane, now)
-        chosen = next(self._runnable(), None)
+        if self._waiting:
+            for lane in self._timers.due(now):
+                self._file(lane, now)
+        chosen = self._next_runnable()
         if chosen is None:
             return None
         departure = self._depart(chosen, now)
@@ -193,14 +197,14 @@ class Scheduler(Generic[T]):
         for slots in departure.queue.slots:
             slots.busy -= 1
 
-    def _runnable(self) -> Iterator[_Lane[T]]:
+    def _next_runnable(self) -> _Lane[T] | None:
         for ready in self._ready:
             for queue, lanes in ready.items():
-                if queue.can_run():
+                for lane in lanes if queue.can_run() else ():
                     # Low-priority rows wait for a part-filled urgent batch, in whose padding they may ride.
-                    yield from (
-                        lane for lane in lanes if not lane.low or (queue, lane.signature, False) not in self._lanes
-                    )
+                    if not lane.low or (queue, lane.signature, False) not in self._lanes:
+                        return lane
+        return None
 
     def _reason(self, batch: _Batch[T], now: int) -> Reason | None:
         if batch.rows >= batch.limit:

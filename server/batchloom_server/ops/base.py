@@ -40,8 +40,8 @@ class Plan:
     """One row of each input, in the order in which the op wants the inputs."""
     output_bytes: int = 0
     k: int = 0
-    shape: Shape = ()
-    """For the op's own use."""
+    output_shape: Shape = ()
+    """Of every output, for an op with `fixed_output_shapes`."""
 
     @property
     def signature(self) -> Hashable:
@@ -85,7 +85,7 @@ class Op(abc.ABC):
     inspected_inputs: frozenset[str] = frozenset()
     """Inputs whose elements `output_sizes` reads. They are copied out of shared memory first."""
     fixed_output_shapes = False
-    """Whether the plan alone decides the outputs' shapes."""
+    """Whether the plan alone decides the outputs' shapes, and each input row has its own part of them."""
     is_builtin = True
     """Whether `run` only reads its inputs and takes time in proportion to their size and the outputs'."""
     has_side_effects = False

@@ -26,13 +26,16 @@ def select(x: Array, shapes: Sequence[Shape]) -> list[Outputs]:
     first = shapes[0]
     alike = shapes.count(first) == len(shapes)
     if alike:
-        ks = np.full(len(shapes) * math.prod(first[:-1]), first[-1], np.int64)
+        ks = np.empty(len(shapes) * math.prod(first[:-1]), np.int64)
+        ks.fill(first[-1])
     else:
         ks = np.array([shape[-1] for shape in shapes], np.int64).repeat([math.prod(shape[:-1]) for shape in shapes])
     values, indices = kernels.top_k(x.reshape(math.prod(x.shape[:-1]), x.shape[-1])[: len(ks)], ks)
     if alike:
         stacked = (len(shapes), *first)
-        return [{"values": v, "indices": i} for v, i in zip(values.reshape(stacked), indices.reshape(stacked))]
+        values, indices = values.reshape(stacked), indices.reshape(stacked)
+        # Iterating over an array ends in an IndexError whose message costs more than a short batch's views do.
+        return [{"values": values[run], "indices": indices[run]} for run in range(len(shapes))]
     outputs, start = [], 0
     for shape in shapes:
         stop = start + math.prod(shape)
@@ -63,14 +66,15 @@ class TopK(Op):
 
     def answer_empty(self, plan: Plan) -> Outputs:
         return {
-            "values": np.empty(plan.shape, plan.row_specs["input"].dtype),
-            "indices": np.empty(plan.shape, np.int32),
+            "values": np.empty(plan.output_shape, plan.row_specs["input"].dtype),
+            "indices": np.empty(plan.output_shape, np.int32),
         }
 
     def run(self, batch: Batch) -> list[Outputs]:
-        shapes = [member.plan.shape for member in batch.members]
-        if batch.bounds[1] < batch.members[0].plan.rows:  # Only the first member can be part of a request.
-            shapes[0] = (batch.bounds[1], *shapes[0][1:])
+        shapes = [member.plan.output_shape for member in batch.members]
+        first = batch.members[0].plan
+        if batch.bounds[1] != first.rows:  # Only the first member can be part of a request, or a whole pack of them.
+            shapes[0] = (batch.bounds[1], *batch.inputs[0].shape[1:-1], first.k)
         return select(batch.inputs[0], shapes)
 
     def warm_up(self) -> None:
