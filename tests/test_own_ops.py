@@ -18,7 +18,7 @@ max_enqueued_batches = 100
 [ops.double]
 function = "tests.functions:double"
 [ops.effects]
-function = "tests.functions:double"
+function = "beside_the_config:double"
 side_effects = true
 [ops.isolated]
 function = "tests.functions:double"
@@ -42,6 +42,7 @@ allowed_batch_sizes = [4, 8]
 def server(launch, tmp_path_factory):
     config = tmp_path_factory.mktemp("ops") / "batchloom.toml"
     config.write_text(CONFIG)
+    (config.parent / "beside_the_config.py").write_text("from tests.functions import double")
     flags = [
         f"{name}=tests.functions:{name}" for name in ("drops_a_row", "returns_an_array", "shout", "waits_for_file")
     ]

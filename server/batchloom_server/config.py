@@ -156,6 +156,9 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = {}) -> 
     op_flags = flags.pop("op", None) or environ.get(ENV_PREFIX + "OP", "").split()
     document = _read_toml(path) if path else {}
     queues, ops = (_tables(document, key, path) for key in _TABLES)
+    for table in ops.values():
+        if isinstance(directory := table.get("directory", "."), str):
+            table["directory"] = str(Path(path or "").parent / directory)
     for name, table in map(_parse_op_flag, op_flags):
         ops[name] = {key.replace("-", "_"): value for key, value in ops.get(name, {}).items()} | table
 

@@ -73,6 +73,7 @@ class OpSettings(Batching, frozen=True, kw_only=True):
     """A user's own op."""
 
     function: str
+    directory: Text = "."
     top_k: Text | None = None
     segment_max: Text | None = None
     workers: Literal["thread", "process"] = "thread"

@@ -27,7 +27,7 @@ from batchloom_server.ops.base import (
     require_inputs,
 )
 from batchloom_server.ops.process_pool import NoProcess, ProcessDied, ProcessPool
-from batchloom_server.ops.user_function import ContractError, Description, FunctionError, UserFunction
+from batchloom_server.ops.user_function import ContractError, Description, FunctionError, Source, UserFunction
 from batchloom_server.settings import OpSettings, SettingsError
 
 log = logging.getLogger(__name__)
@@ -51,20 +51,20 @@ class FunctionOp(Op):
         self._settings = settings
         self._worker_count = worker_count
         self._max_output_bytes = max_output_bytes
-        self._warm_up_sizes = settings.allowed_batch_sizes or (1,)
+        self._source = Source(settings.function, settings.directory, settings.allowed_batch_sizes or (1,))
         self._description = Description()
         self._output_row_bytes = 0
         self._function: Callable[[Mapping[str, Array]], Outputs]
         self._pool: ProcessPool | None = None
         if settings.workers == "process":
-            self._pool = ProcessPool(name, settings.function, self._warm_up_sizes, settings.time_limit_seconds)
+            self._pool = ProcessPool(name, self._source, settings.time_limit_seconds)
 
     def warm_up(self) -> None:
         try:
             if self._pool:
                 self._function, description = self._pool, self._pool.start(self._worker_count)
             else:
-                self._function = function = UserFunction(self._settings.function, self._warm_up_sizes)
+                self._function = function = UserFunction(self._source)
                 description = function.description
             self._describe(description)
         except FunctionError as error:

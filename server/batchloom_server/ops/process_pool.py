@@ -8,12 +8,12 @@ import multiprocessing
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from batchloom_proto.tensors import Array
 from batchloom_server.ops.base import Outputs
-from batchloom_server.ops.user_function import Description, FunctionError
+from batchloom_server.ops.user_function import Description, FunctionError, Source
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ class _Process:
 class ProcessPool:
     """Keeps `count` processes loaded. A thread watches each, so one that dies while idle is replaced as well."""
 
-    def __init__(self, name: str, target: str, warm_up_sizes: Sequence[int], time_limit: float | None) -> None:
+    def __init__(self, name: str, source: Source, time_limit: float | None) -> None:
         self._name = name
-        self._greeting = (sys.path, target, warm_up_sizes)
+        self._greeting = (sys.path, source)
         self._time_limit = time_limit
         self._changed = threading.Condition()
         self._started: set[_Process] = set()

@@ -34,6 +34,15 @@ class ContractError(FunctionError):
 
 
 @dataclass
+class Source:
+    target: str
+    """module:attribute"""
+    directory: str
+    """Searched before the rest of Python's path."""
+    warm_up_sizes: Sequence[int]
+
+
+@dataclass
 class Description:
     """`inputs` and `outputs` are empty unless the function declares its inputs."""
 
@@ -59,13 +68,12 @@ def _declared_inputs(function: Any) -> list[Port]:
 
 
 class UserFunction:
-    """`target` is module:attribute. A class is instantiated once, and its instance is called."""
+    """A class is instantiated once, and its instance is called."""
 
-    def __init__(self, target: str, warm_up_sizes: Sequence[int]) -> None:
-        if os.getcwd() not in sys.path:  # As for `python -m`, modules are looked for here too.
-            sys.path.append(os.getcwd())
+    def __init__(self, source: Source) -> None:
+        sys.path.insert(0, os.path.abspath(source.directory))
         try:
-            found: Any = pkgutil.resolve_name(target)
+            found: Any = pkgutil.resolve_name(source.target)
             self._function: Any = found() if inspect.isclass(found) else found
         except BaseException as error:
             raise FunctionError.of(error) from None
@@ -74,7 +82,7 @@ class UserFunction:
         self.description = Description(_declared_inputs(self._function))
         self._read_parameters()
         if self.description.inputs:
-            self._warm_up(warm_up_sizes)
+            self._warm_up(source.warm_up_sizes)
 
     def _read_parameters(self) -> None:
         try:

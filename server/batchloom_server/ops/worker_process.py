@@ -23,9 +23,9 @@ def main(descriptor: int) -> None:
     threading.Thread(target=_exit_with_server, daemon=True).start()
     pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)
-    sys.path[:], target, warm_up_sizes = pipe.recv()
+    sys.path[:], source = pipe.recv()
     try:
-        function = UserFunction(target, warm_up_sizes)
+        function = UserFunction(source)
     except FunctionError as error:
         pipe.send(error)
         return
