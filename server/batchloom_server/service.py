@@ -83,7 +83,7 @@ class Service:
             **self.streams.methods(),
             **self._inference.methods(),
             **MetadataApi(self.gateway, statistics, self.is_live, self.is_ready).methods(),
-            **TfServingApi(self.gateway, self.is_ready).methods(),
+            **TfServingApi(self.gateway, self.is_ready, lambda: self._is_leaving).methods(),
             **self._health.methods(),
             **reflection_methods(module.DESCRIPTOR for module in _REFLECTED),
         }

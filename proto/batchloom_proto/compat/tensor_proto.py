@@ -50,7 +50,7 @@ def layout(tensor: pb.TensorProto, field: str) -> tuple[DType, Shape]:
     shape = tensor.tensor_shape
     if shape.unknown_rank:
         raise invalid(f"{field} has unknown_rank; it needs a shape")
-    return _layout(tensor.dtype, tuple([dim.size for dim in shape.dim[: tensors.MAX_RANK + 1]]), field)
+    return _layout(tensor.dtype, tuple([dim.size for dim in shape.dim[:]]), field)
 
 
 def decoded_bytes(tensor: pb.TensorProto, dtype: DType, shape: Shape) -> int:

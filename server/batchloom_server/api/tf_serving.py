@@ -72,9 +72,10 @@ def _signature(op: Op) -> tensorflow_pb2.SignatureDef:
 
 
 class TfServingApi:
-    def __init__(self, gateway: Gateway, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, gateway: Gateway, is_ready: Callable[[], bool], is_leaving: Callable[[], bool]) -> None:
         self._gateway = gateway
         self._is_ready = is_ready
+        self._is_leaving = is_leaving
 
     def methods(self) -> Methods:
         others = dict.fromkeys(("Classify", "Regress", "MultiInference"), "use Predict")
@@ -145,6 +146,5 @@ class TfServingApi:
         if self._is_ready():
             entry.state = pb.ModelVersionStatus.AVAILABLE
         else:
-            is_leaving = self._gateway.engine.refusal is not None
-            entry.state = pb.ModelVersionStatus.UNLOADING if is_leaving else pb.ModelVersionStatus.LOADING
+            entry.state = pb.ModelVersionStatus.UNLOADING if self._is_leaving() else pb.ModelVersionStatus.LOADING
         return response
