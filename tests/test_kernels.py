@@ -131,7 +131,7 @@ def test_tied_indices_do_not_change_with_k(rng, dtype):
 @pytest.mark.parametrize("id_dtype", [np.int32, np.int64])
 def test_segment_max_matches_the_reference_for_each_piece(rng, dtype, id_dtype):
     for columns in (0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 130, 300):
-        pieces = [segment_ids(rng, rng.choice([1, 1, 2, 5, 47, 49, 130], count), id_dtype) for count in (12, 1, 5)]
+        pieces = [segment_ids(rng, rng.choice([1, 1, 2, 5, 64, 65, 200], count), id_dtype) for count in (12, 1, 5)]
         pieces.append(segment_ids(rng, [3, 600], id_dtype))
         first_ids = np.array([0, pieces[1][0], 0, pieces[3][0] // 2], np.int64)
         bounds = np.cumsum([0, *map(len, pieces)])

@@ -14,10 +14,10 @@ from .ordering import bits_of_key, key_of
 from .segment_ids import IDS_AT_ONCE, Ids, copy_as_int64, id_at, id_lanes, segment_end
 from .simd import (
     Vector,
+    first_lane,
     full,
     lane_count,
     lanes_by_size,
-    largest_lane,
     load,
     load_within,
     maximum,
@@ -31,6 +31,7 @@ whole_lanes, half_lanes, quarter_lanes = (lanes_by_size(VECTOR_BYTES // parts) f
 BAND_BYTES = 8192
 FEWEST_BAND_ROWS = 4
 CHUNK_ROWS = 128
+LONG_SEGMENT = 64
 _space_for_keys = stack_space((CHUNK_ROWS + 1) * VECTOR_BYTES)
 _space_for_a_vector = stack_space(VECTOR_BYTES)
 _space_for_int64s = stack_space((CHUNK_ROWS + IDS_AT_ONCE + 1) * 8)
@@ -124,7 +125,10 @@ def _reduce_chunk(chunk: Chunk, rows: int, columns: int, zero_key: int, output: 
             best = maximum(own, minimum(best, ceilings[row]))
         else:  # the same, for the many CPUs that have no 64-bit minimum or maximum
             best = where((best > own) & ~(ceilings[row] >> 63), best, own)
-        store(output, targets[row], where(lanes < columns, best, zero_key))
+        if columns == 1:  # overlapping vector stores are slower
+            output[targets[row]] = first_lane(best)
+        else:
+            store(output, targets[row], where(lanes < columns, best, zero_key))
         row += 1
     store(carried, 0, best)
 
@@ -156,7 +160,7 @@ def reduce_narrow_piece(batch: Batch, start: int, end: int, first_id: int, outpu
     chunk = Chunk(keys, view_as(_space_for_int64s(), types.int64), view_as(_space_for_int64s(), types.int64), carried)
     store(carried, 0, lanes)
     output_size = (id_at(ids, end - 1) - first_id + 1) * columns
-    zero_key = largest_lane(key_of(full(lanes, 0), encoding))
+    zero_key = first_lane(key_of(full(lanes, 0), encoding))
     position = 0
     while position < output_size:
         store(output, position, full(lanes, zero_key))
@@ -166,9 +170,9 @@ def reduce_narrow_piece(batch: Batch, start: int, end: int, first_id: int, outpu
     while start < end:
         rows = min(CHUNK_ROWS, end - start)
         stop = start + rows
-        if stop < end and id_at(ids, stop) == id_at(ids, start):
+        if start + LONG_SEGMENT < end and id_at(ids, start + LONG_SEGMENT) == id_at(ids, start):
             # A long segment is first reduced to one row, which then makes a chunk of its own.
-            rows, stop = 1, segment_end(ids, stop, end)
+            rows, stop = 1, segment_end(ids, start + LONG_SEGMENT, end)
             store(keys, 0, _reduce_long_segment(batch, start, stop, keys))
         else:
             position = 0

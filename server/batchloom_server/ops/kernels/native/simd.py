@@ -154,6 +154,11 @@ def lane_count(_: Any, vector: Any) -> Any:
 
 
 @primitive
+def first_lane(_: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda builder, value: builder.sext(builder.extract_element(value, INT32(0)), INT64)
+
+
+@primitive
 def full(_: Any, lanes: Any, number: Any) -> Any:
     return lanes(lanes, types.int64), lambda builder, _, value: _spread(builder, value, lanes.llvm)
 
