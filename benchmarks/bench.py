@@ -5,6 +5,7 @@ import contextlib
 import gc
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from launchers import Batchloom, Launcher, Peer
 from processes import Server
 from results import Results, Row, Sample
 from routes import Route
+from works import workload
 
 from batchloom_client import BatchloomError
 from batchloom_client.channel import open_channel
@@ -76,8 +78,9 @@ class Bench:
         return self._servers[launcher]
 
     def stop_servers(self, keep: Iterable[Launcher] = ()) -> None:
-        for launcher in self._servers.keys() - set(keep):
-            self._servers.pop(launcher).stop()
+        stopping = [self._servers.pop(launcher) for launcher in self._servers.keys() - set(keep)]
+        with ThreadPoolExecutor(16) as pool:  # Most of the time is spent waiting.
+            list(pool.map(Server.stop, stopping))
 
     @contextlib.contextmanager
     def attempt(self, key: str) -> Iterator[None]:
@@ -102,12 +105,16 @@ class Bench:
 
     async def measure(self, entry: Entry, work: str, seconds: float) -> Sample:
         server = await self.server(entry.launcher)
+        workload(work)  # Generated before the clocks start.
         seconds = self.seconds(seconds) * entry.launcher.time_factor
         gc.collect()
         gc.freeze()
-        cpu_before = server.cpu_seconds()
-        sample = await entry.route.measure(server, work, seconds)
-        return sample | {"server_cpu": (server.cpu_seconds() - cpu_before) / (seconds + routes.WARM_UP_SECONDS)}
+        cpu = asyncio.create_task(server.cpu_share(routes.WARM_UP_SECONDS + 0.1 * seconds, 0.85 * seconds))
+        try:
+            await asyncio.sleep(0)  # Its first reading is the slow one.
+            return await entry.route.measure(server, work, seconds) | {"server_cpu": await cpu}
+        finally:
+            cpu.cancel()
 
     async def best(self, work: str, entries: Iterable[Entry], *, lowest: str | None = None) -> Entry | None:
         """Try each briefly. The best has the highest throughput, or the lowest of the figure named."""
@@ -115,14 +122,14 @@ class Bench:
         for entry in entries:
             subject = f"{entry.launcher.name} on {work}"
             with self.attempt(f"trial of {subject} ({entry})"):
-                figure = (await self.measure(entry, work, 0.6))[lowest or "per_second"]
+                figure = (await self.measure(entry, work, 0.5))[lowest or "per_second"]
                 scores[entry] = -figure if lowest else figure
                 self.results.trials.append((subject, str(entry), round(figure, 4)))
                 print(f"    trying {subject}: {figure:,.6g} ({entry})", flush=True)
         return max(scores, key=scores.__getitem__, default=None)
 
     async def compare(
-        self, section: str, work: str, entries: Mapping[str, Entry | None], *, rounds: int = 3, seconds: float = 1
+        self, section: str, work: str, entries: Mapping[str, Entry | None], *, rounds: int = 3, seconds: float = 0.8
     ) -> None:
         """Contenders take turns, in alternating order, so that the machine's moods fall on all of them."""
         running = {f"{section}/{work}/{name}": entry for name, entry in entries.items() if entry is not None}

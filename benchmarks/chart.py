@@ -16,11 +16,11 @@ def _bars(results: Results, work: str) -> list[tuple[str, float | None, str]]:
     at = f"throughput/{work}/"
     on_socket = [key for key in targets.rows_under(results, f"{at}Triton") if "shared memory" not in key]
     return [
+        ("batchloom, socket", results.figure(f"{at}batchloom"), _OURS),
         ("batchloom, shared memory", results.figure(f"{at}batchloom, shared memory"), _OURS),
-        ("batchloom", results.figure(f"{at}batchloom"), _OURS),
-        ("batchloom, batching off", results.figure(f"{at}batchloom, batching off"), _OURS_OTHERWISE),
+        ("the faster, with batching off", results.figure(f"{at}batchloom, batching off"), _OURS_OTHERWISE),
         ("Triton, shared memory", results.figure(f"{at}Triton, shared memory"), _PEER),
-        ("Triton", max((results.figure(key) or 0 for key in on_socket), default=None), _PEER),
+        ("Triton, socket", max((results.figure(key) or 0 for key in on_socket), default=None), _PEER),
         ("mosec", targets.best(results, f"{at}mosec"), _PEER),
         ("MLServer", targets.best(results, f"{at}MLServer"), _PEER),
     ]

@@ -1,7 +1,9 @@
 """A Python environment for each peer, since their pins clash. Each is made from requirements/NAME.txt."""
 
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -16,10 +18,19 @@ def python(name: str) -> Path:
     return WORK / name / "bin" / "python"
 
 
+def _with_includes(requirements: Path) -> str:
+    return re.sub(
+        r"(?m)^-r (\S+)", lambda line: _with_includes(requirements.parent / line[1]), requirements.read_text()
+    )
+
+
 def install(name: str) -> None:
     """Does nothing if the requirements are those last installed."""
     requirements, stamp = HERE / "requirements" / f"{name}.txt", WORK / name / "installed.txt"
-    wanted = requirements.read_text()
+    wanted = _with_includes(requirements)
+    if name in _WITH_BATCHLOOM:
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        wanted += repr([project["dependencies"], project["optional-dependencies"]])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"installing {name} in {WORK / name}", flush=True)

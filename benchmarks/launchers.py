@@ -46,6 +46,7 @@ class Batchloom(Launcher):
     shared_memory: bool = False
     metrics: bool = False
     cold: bool = False
+    costly_op: bool = False
 
     def prepare(self, place: Place) -> Launch:
         command: list[str | Path] = [sys.executable, "-m", "batchloom_server", "serve", *self.flags.split()]
@@ -54,6 +55,9 @@ class Batchloom(Launcher):
             command += ["--shared-memory-dir", place.directory]
         if self.metrics:
             command += ["--http-listen", f"127.0.0.1:{place.second_port}"]
+        if self.costly_op:
+            shutil.copy(environments.HERE / "costly_op.py", place.directory)
+            command += ["--op", "features=costly_op:features"]
         return Launch(command, {"NUMBA_CACHE_DIR": str(place.directory / "cache")} if self.cold else {})
 
     def __str__(self) -> str:
@@ -125,6 +129,7 @@ class Triton(Peer):
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={place.port}", "--grpc-infer-allocation-pool-size=128"]
         command += [f"--allow-{door}=false" for door in ("http", "metrics", "sagemaker", "vertex-ai")]
         command += [f"--backend-config=python,shm-default-byte-size={32 * 2**20}", "--exit-timeout-secs=1"]
+        command += [f"--backend-config=python,shm-region-prefix-name={place.directory.name}-"]
         libraries = f"{sys.base_prefix}/lib:{packages}/nvidia_pytriton.libs"
         return self._launch(
             command, LD_LIBRARY_PATH=libraries, PATH=f"{environments.python('triton').parent}:/usr/bin:/bin"

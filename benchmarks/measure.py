@@ -33,7 +33,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
     processes.pin_this_process({processes.LOAD_CORE})
-    if arguments.section != "lone":  # A lone request comes from an ordinary program, not from a load generator.
+    # These time the calls of an ordinary program. Under SCHED_BATCH it would also wait its turn behind the flood.
+    if arguments.section not in ("lone", "priority"):
         tune()
     uvloop.run(_run(arguments.section, Bench(arguments.results, arguments.quick, arguments.works)))
 

@@ -1,6 +1,8 @@
 """Runs a server on its own core, and ends it and everything that it started."""
 
+import asyncio
 import contextlib
+import functools
 import ipaddress
 import os
 import socket
@@ -74,8 +76,20 @@ class Server:
         """Resident, with each page that its processes share counted once."""
         return sum(process.memory_full_info().pss for process in self._family()) / 2**20
 
+    @functools.cached_property
+    def _settled_family(self) -> list[psutil.Process]:
+        """Looking for children takes milliseconds, which would show in the latency being measured."""
+        return self._family()
+
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+        return sum(sum(process.cpu_times()[:2]) for process in self._settled_family)
+
+    async def cpu_share(self, after: float, seconds: float) -> float:
+        self.cpu_seconds()
+        await asyncio.sleep(after)
+        used, began = self.cpu_seconds(), time.monotonic()
+        await asyncio.sleep(seconds)
+        return (self.cpu_seconds() - used) / (time.monotonic() - began)
 
     def stop(self) -> None:
         family = self._family()
@@ -85,3 +99,6 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 survivor.kill()
         self._scratch.cleanup()
+        # Triton leaves its regions behind if it fails. They are named after the scratch directory.
+        for region in self.place.directory.parent.glob(f"{self.place.directory.name}-*"):
+            region.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from batchloom_client.load import Driver, NativeDriver, Report, checking, run_lo
 from batchloom_client.load.v2 import V2Driver, V2Reply, V2StreamDriver
 
 MakeDriver = Callable[[Server, str], Driver]
-WARM_UP_SECONDS = 0.2
+WARM_UP_SECONDS = 0.15
 _H2LOAD_CONNECTIONS = 4
 
 

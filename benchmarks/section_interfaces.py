@@ -44,7 +44,7 @@ async def metrics(bench: Bench) -> None:
         "off": Entry(Batchloom(), routes.ASYNC_CLIENT),
         "on": Entry(Batchloom(metrics=True), routes.ASYNC_CLIENT),
     }
-    await bench.compare("metrics", "small", entries, rounds=12, seconds=0.5)
+    await bench.compare("metrics", "small", entries, rounds=12, seconds=0.4)
     server = await bench.server(entries["on"].launcher)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{server.place.second_port}/metrics", timeout=10) as page:

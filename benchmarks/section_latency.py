@@ -34,7 +34,7 @@ async def lone(bench: Bench) -> None:
         "mosec, batching": Entry(Mosec("small"), _alone("HTTP/1.1", routes.plain_driver)),
         "MLServer": Entry(MLServer("small", 1), _alone("ModelInfer", routes.v2)),
     }
-    await bench.compare("lone", "small", entries, seconds=0.5)
+    await bench.compare("lone", "small", entries, seconds=0.4)
 
 
 async def open_loop(bench: Bench) -> None:

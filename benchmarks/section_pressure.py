@@ -15,8 +15,9 @@ from works import KERNEL_BOUND, workload
 
 from batchloom_client.load import Report
 
-# The default queue holds seconds of this work, so a short run would never see it full.
-SIZED = Batchloom("--max-batch-size 8", shared_memory=True)
+# As an operator would size it: a batch takes a few milliseconds, and the queue holds ten of them.
+SIZED = Batchloom("--max-batch-size 8", costly_op=True)
+UNBATCHED = Batchloom("--max-batch-size 1 --max-enqueued-batches 80", costly_op=True)
 OVERLOAD, FLOOD, URGENT = 5, 2, 0.1
 """Multiples of the server's capacity."""
 
@@ -49,9 +50,9 @@ def _beside_flood(urgent: routes.Route, rate: float) -> routes.Route:
 
     async def measure(server: Server, work: str, seconds: float) -> Sample:
         load = workload(work)
-        shape = ",".join(map(str, load.requests[0]["input"].shape))
-        flags = f"--target {server.address} --shape {shape} --k {load.k} --priority low --rate {rate:.0f} --json"
-        flags += f" --warm-up 0 --duration {seconds + 1}"
+        shape = ",".join(map(str, load.requests[0]["x"].shape))
+        flags = f"--target {server.address} --op {load.op} --input x=float32:{shape} --priority low"
+        flags += f" --rate {rate:.0f} --json --warm-up 0 --duration {seconds + 1}"
         before = server.cpu_seconds()
         command = ["nice", "-n", "19", sys.executable, "-m", "batchloom_server", "load", *flags.split()]
         flood = await asyncio.create_subprocess_exec(
@@ -78,5 +79,8 @@ def _beside_flood(urgent: routes.Route, rate: float) -> routes.Route:
 async def priority(bench: Bench) -> None:
     capacity = await _capacity(bench)
     urgent = _open_loop(URGENT * capacity)
-    entries = {"alone": Entry(SIZED, urgent), "flooded": Entry(SIZED, _beside_flood(urgent, FLOOD * capacity))}
+    flooded = _beside_flood(urgent, FLOOD * capacity)
+    entries = {"alone": Entry(SIZED, urgent), "flooded": Entry(SIZED, flooded)}
+    # A batch that has started is never interrupted, so the flood's batch size sets the wait.
+    entries["flooded, batches of 1"] = Entry(UNBATCHED, flooded)
     await bench.compare("priority", KERNEL_BOUND, entries, seconds=2)

@@ -9,12 +9,14 @@ HEADLINE = ("small", "large", "segment")
 KERNEL_BOUND = "kernel-bound"
 TRANSPORTS = {"grpcio": "", "envoy": "--transport envoy"}
 """The flags for each of our transports."""
-_TOP_K = {"small": (1000, 10), "large": (50257, 50), KERNEL_BOUND: (16384, 4096)}
+_TOP_K = {"small": (1000, 10), "large": (50257, 50)}
 
 
 @functools.cache
 def workload(name: str) -> Workload:
     if name == "segment":
         return Workload.generate("segment_max", {"data": Generated((256, 64))}, segments=16)
+    if name == KERNEL_BOUND:
+        return Workload.generate("features", {"x": Generated((1, 256))})
     width, k = _TOP_K[name]
     return Workload.generate("top_k", {"input": Generated((1, width))}, k=k)

@@ -1,10 +1,12 @@
 """The HTML report: one file, which loads nothing from the network."""
 
+import itertools
 from collections.abc import Sequence
 
 import jinja2
 import plotly.graph_objects as plots
 
+from batchloom_client.load.pacing import NOT_SENT
 from batchloom_client.load.report import Report
 
 _PERCENTILES = {
@@ -13,6 +15,7 @@ _PERCENTILES = {
     "p99": ("p99", "#e08a1e"),
     "p99.9": ("p999", "#c2402f"),
 }
+_ERROR_COLOURS = ("#c2402f", "#e08a1e", "#7a5195", "#5c3d2e")
 
 
 def _figure(x_title: str, y_title: str) -> plots.Figure:
@@ -51,9 +54,11 @@ def _outcome_chart(reports: Sequence[Report]) -> plots.Figure:
     figure = _figure("Load", "Requests a second")
     loads = [report.load for report in reports]
     figure.add_bar(name="OK", x=loads, y=[report.throughput for report in reports], marker_color="#2a78b5")
-    for status in sorted({status for report in reports for status in report.errors}):
-        figure.add_bar(name=status, x=loads, y=[report.errors.get(status, 0) / report.seconds for report in reports])
-    return figure.update_layout(barmode="stack", colorway=["#c2402f", "#e08a1e", "#8a8a8a", "#7a5195", "#5c3d2e"])
+    statuses = sorted({status for report in reports for status in report.errors})
+    for status, colour in zip(statuses, itertools.cycle(_ERROR_COLOURS)):
+        rates = [report.errors.get(status, 0) / report.seconds for report in reports]
+        figure.add_bar(name=status, x=loads, y=rates, marker_color="#b8bfc7" if status == NOT_SENT else colour)
+    return figure.update_layout(barmode="stack")
 
 
 def html_report(reports: Sequence[Report]) -> str:
