@@ -81,7 +81,7 @@ async def test_one_poisoned_request_among_63_fails_alone(server, client, op):
     assert (error.code.name, error.message) == ("INTERNAL", rf"op {op} raised ValueError: 'a poisoned\nrow'")
     assert [result.outputs["y"].tolist() for result in results] == [[2 * value] for value in range(63)]
     assert results[40].receipts[0].size > 1
-    assert "in double" in server.log
+    assert "in double" in server.log and "\nrow" not in server.log
 
 
 async def test_a_function_with_side_effects_is_not_run_again_and_leaks_no_message(client):
@@ -121,7 +121,9 @@ async def test_declared_inputs_are_warmed_at_every_size_and_checked_at_admission
 @pytest.mark.parametrize(
     ("op", "arguments", "words"),
     [
-        ("double", {"inputs": {}}, "1 to 64 inputs"),
+        ("double", {"inputs": {}}, "no inputs"),
+        ("double", {"inputs": {"x" * 10**5: [1]}}, "printable characters"),
+        ("double", {"inputs": {f"x{n}": [1] for n in range(65)}}, "the most is 64"),
         ("double", {"inputs": {"x": 1}}, "is a scalar"),
         ("double", {"inputs": {"x": [1], "z": [1, 2]}}, "must be equal"),
         ("double", {"inputs": {"z": [1]}}, "'z'"),

@@ -44,7 +44,7 @@ class AsyncClient:
     Every method takes `timeout`, in seconds, which covers its retries, and raises only BatchloomError.
     Cancelling a call takes it out of the server's queue. Leave an input unchanged until its call has returned.
 
-    `retries` is how many times a call that meets UNAVAILABLE is tried again; the default rides out about 6 seconds.
+    `retries` is how many times a call that meets UNAVAILABLE is tried again; the default rides out about 5 seconds.
     `stream=False` sends each request as a unary RPC. `shared_memory` is False to keep to the socket, or the path of
     the server's --shared-memory-dir if it is mounted elsewhere here. `tracing` sends the current OpenTelemetry context.
     """

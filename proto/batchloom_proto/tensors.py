@@ -79,10 +79,14 @@ def canonical(value: Any, field: str) -> Array:
     return np.asarray(array, dtype, order="C")
 
 
+def _check_rank(rank: int, field: str) -> None:
+    if rank > MAX_RANK:
+        raise invalid(f"{field} has rank {rank}; the most is {MAX_RANK}")
+
+
 def checked_size(shape: Shape, field: str) -> int:
     """The element count of a shape that a caller sent."""
-    if len(shape) > MAX_RANK:
-        raise invalid(f"{field} has rank {len(shape)}; the most is {MAX_RANK}")
+    _check_rank(len(shape), field)
     if any(extent < 0 for extent in shape):
         raise invalid(f"{field} has shape {list(shape)}; dimensions must not be negative")
     # numpy refuses such shapes even when another dimension is 0.
@@ -101,7 +105,9 @@ def _layout(code: int, shape: Shape, field: str) -> tuple[DType, Shape, int]:
 
 def layout(tensor: pb.Tensor, field: str) -> tuple[DType, Shape, int]:
     """A tensor's dtype, shape and element count, without touching its elements."""
-    return _layout(tensor.dtype, tuple(tensor.shape[:]), field)
+    shape = tensor.shape
+    _check_rank(len(shape), field)
+    return _layout(tensor.dtype, tuple(shape[:]), field)
 
 
 def from_bytes(content: bytes, dtype: DType, shape: Shape, field: str, count: int = 1) -> Array:

@@ -7,6 +7,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from batchloom_proto.errors import invalid
 from batchloom_proto.v1 import batchloom_pb2 as pb
+from batchloom_server.ops.base import check_input_names
 from batchloom_server.tasks import Ride
 
 OpRequest = pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest
@@ -24,6 +25,7 @@ def contents_of(request: OpRequest) -> tuple[str, dict[str, pb.Tensor], int | No
     k = request.k if request.HasField("k") else None
     if isinstance(request, pb.TopKRequest):
         return "top_k", {"input": request.input}, k
+    check_input_names(request.inputs)
     return request.op, dict(request.inputs), k
 
 

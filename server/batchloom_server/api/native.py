@@ -81,7 +81,7 @@ class NativeApi:
         gateway = self._gateway
         with gateway.screening(op_name):
             request = parse(kind, raw)
-        op_name, fields, k = contents_of(request)
+            op_name, fields, k = contents_of(request)
         with gateway.screening(op_name):
             inputs = {name: tensors.decode(tensor, name) for name, tensor in fields.items()}
             low_priority = is_low(request.priority)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _CALLS_PER_TURN = 256  # After this many of one message, other streams get a turn.
 _ENOUGH_FOR_A_BATCH = 8
+_MAX_ENTRIES = 65536
 _CLOSING = pb.StreamResponse(closing=True).SerializeToString()
 
 
@@ -106,9 +107,11 @@ class _Session:
         arrived = self._gateway.clock.now()
         if message.region_opened and self._region:
             self._region.unlink()
-        entries = message.calls[:]
+        entries = message.calls
+        if len(entries) > _MAX_ENTRIES:
+            raise invalid(f"calls has {len(entries)} entries; the most in one message is {_MAX_ENTRIES}")
         is_alone, self._api.last_speaker = self._api.last_speaker == id(self), id(self)
-        for number, calls in enumerate(entries, 1):
+        for number, calls in enumerate(entries[:], 1):
             tags, timeouts = calls.tags[:], calls.timeout_micros[:]
             pack = self._pack(calls, tags, timeouts, arrived)
             # A few calls wait a turn of the loop, to share a batch with other streams', unless nobody else is calling.
@@ -172,7 +175,7 @@ class _Session:
             self._gateway.count_unqueued(op_name, error.code, len(tags))
             self.outlet.put(stream_replies.of_error(error, tags))
             return None
-        return Pack(route, inputs, len(tags), low_priority, arrived, self.outlet.deliver, calls.traceparent)
+        return Pack(route, inputs, len(tags), low_priority, arrived, self.outlet.deliver, calls.traceparent[:128])
 
     def _shared_rows(self, name: str, tensor: pb.Tensor, shape: Shape, count: int) -> SharedRows:
         assert self._region is not None

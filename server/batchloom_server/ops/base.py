@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,9 @@ import numpy as np
 from batchloom_proto.errors import BatchloomError, invalid, quoted
 from batchloom_proto.tensors import REAL_DTYPES, Array, DType, Shape, dtype_name
 from batchloom_server.batching.assembly import Rows
+
+_MAX_INPUTS = 64
+_MAX_NAME_LENGTH = 256
 
 Outputs = dict[str, Array]
 """C-contiguous arrays, by name."""
@@ -127,6 +130,15 @@ def require_inputs(op: str, specs: Mapping[str, Spec], *names: str) -> list[Spec
     if specs.keys() != set(names):
         raise invalid(f"{op} takes the inputs {list(names)}, not {quoted(sorted(specs))}")
     return [specs[name] for name in names]
+
+
+def check_input_names(names: Collection[str]) -> None:
+    """Names that a caller chose go into messages and caches, so they are bounded before anything else is read."""
+    if len(names) > _MAX_INPUTS:
+        raise invalid(f"the request has {len(names)} inputs; the most is {_MAX_INPUTS}")
+    for name in names:
+        if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
+            raise invalid(f"the input name {quoted(name)} must be 1 to {_MAX_NAME_LENGTH} printable characters")
 
 
 def require_real(field: str, spec: Spec) -> None:

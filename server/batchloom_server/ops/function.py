@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -22,6 +21,7 @@ from batchloom_server.ops.base import (
     Plan,
     Port,
     Spec,
+    check_input_names,
     common_rows,
     one_row_of,
     require_inputs,
@@ -33,7 +33,6 @@ from batchloom_server.settings import OpSettings, SettingsError
 log = logging.getLogger(__name__)
 
 _IDS = "segment_ids"
-_MAX_INPUTS = 64
 T = TypeVar("T", Port, Array)
 
 
@@ -96,8 +95,9 @@ class FunctionOp(Op):
 
     def plan(self, specs: Mapping[str, Spec], k: int | None) -> Plan:
         own = {name: specs[name] for name in sorted(specs) if name not in self.inspected_inputs}
-        if not 1 <= len(own) <= _MAX_INPUTS or any(not re.fullmatch(r".{1,256}", name) for name in own):
-            raise invalid(f"{self.name} needs 1 to {_MAX_INPUTS} inputs with short names, not {quoted(list(own))}")
+        check_input_names(specs)
+        if not own:
+            raise invalid(f"the request has no inputs for {self.name}")
         if self._settings.segment_max:
             if _IDS not in specs:
                 raise invalid(f"{_IDS} is missing; {self.name} ends in SegmentMax, which needs it")

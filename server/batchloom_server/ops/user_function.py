@@ -26,7 +26,10 @@ class FunctionError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "FunctionError":
-        return cls(f"raised {type(error).__name__}: {quoted(str(error))}", "".join(format_exception(error)))
+        # The message may quote a caller's text, which must not pass for a log line or drive a terminal.
+        lines = "".join(format_exception(error)).splitlines()
+        traceback = "\n".join(f"  {line if line.isprintable() else repr(line)}" for line in lines)
+        return cls(f"raised {type(error).__name__}: {quoted(str(error))}", traceback)
 
 
 class ContractError(FunctionError):
