@@ -1,8 +1,10 @@
 """Serves a method table as an ASGI application, on pyvoy.
 
-Two habits of pyvoy 1.3 shape it. Once a request's body has ended, `receive` answers at once, so a caller's departure
-has to be asked about. And it logs an error for a future of its own that was cancelled, so no task that can be
-cancelled awaits one directly.
+It relies on three habits of pyvoy 1.3 that ASGI does not promise:
+
+- Once a request's body has ended, `receive` answers at once, so a caller's departure has to be asked about.
+- `send` acts when it is called. What it returns has nothing to wait for unless more of the body is to come.
+- A future of pyvoy's must not be cancelled, so no task that can be cancelled awaits one directly.
 """
 
 import asyncio
@@ -30,10 +32,13 @@ _SWEEP_SECONDS = 0.02
 _CALLS_PER_SWEEP = 128  # So that a long queue of waiting calls does not keep the loop busy.
 _LINGER_BYTES = 16 * 1024  # A larger reply may have to wait in Envoy for the client to read.
 
-_HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", framing.ENCODINGS)]
-_START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
+_CONTENT_TYPE = (b"content-type", b"application/grpc")
+_ACCEPT_ENCODING = (b"grpc-accept-encoding", framing.ENCODINGS)
+_START = {"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE], "trailers": True}
+_START_WITH_ENCODINGS = _START | {"headers": [_CONTENT_TYPE, _ACCEPT_ENCODING]}
 _END_OF_BODY = {"type": "http.response.body"}
-_OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
+_OK = [(b"grpc-status", b"0")]
+_OK_TRAILERS = {"type": "http.response.trailers", "headers": _OK}
 
 
 class _Call:
@@ -86,6 +91,8 @@ class _Call:
         if event["type"] == "http.disconnect":
             self._leave()
             return
+        if self.task is None:
+            return
         self._deframer = self._deframer or Deframer(self._settings)
         self._deframer.feed(event["body"])
         self._body_has_ended = not event["more_body"]
@@ -96,17 +103,17 @@ class _Call:
         """Waits while Envoy holds a window's worth that the client has not read."""
         if not self._has_begun_reply:
             self._has_begun_reply = True
-            await self._emit(_START)
+            self._emit(_START_WITH_ENCODINGS)
         await asyncio.wait([self._send_part(PREFIX.pack(0, len(message)) + message)])
 
-    async def end(self, error: BatchloomError | None) -> None:
-        status = framing.status_headers(error) if error else _OK["headers"]
+    def end(self, error: BatchloomError | None) -> None:
+        status = framing.status_headers(error) if error else _OK
         if self._has_begun_reply:
-            await self._emit(_END_OF_BODY)
-            await self._emit(_OK | {"headers": status})
+            self._emit(_END_OF_BODY)
+            self._emit(_OK_TRAILERS | {"headers": status})
         else:
             # With the status in the only frame, a client's retry policy still applies.
-            await _send_only_headers(self._emit, 200, [*_HEADERS, *status])  # type: ignore[list-item]
+            _send_only_headers(self._emit, 200, [_CONTENT_TYPE, _ACCEPT_ENCODING, *status])
 
     def check(self, now: float) -> None:
         """Cancel the handler if its deadline has passed or, a moment from now, if its caller has gone."""
@@ -146,25 +153,36 @@ class _Call:
             self.task = None
 
 
-async def _send_only_headers(emit: Emit, status: int, headers: Headers) -> None:
-    await emit({"type": "http.response.start", "status": status, "headers": headers})
-    await emit(_END_OF_BODY)
+def _send_only_headers(emit: Emit, status: int, headers: Headers) -> None:
+    emit({"type": "http.response.start", "status": status, "headers": headers})
+    emit(_END_OF_BODY)
 
 
 class GrpcApplication:
-    def __init__(self, methods: Methods, settings: Settings) -> None:
-        self._methods = methods
+    """`lifespan` runs ASGI's protocol of that name, and calls `open` before it lets requests in."""
+
+    _methods: Methods
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, settings: Settings, lifespan: Callable[[Receive, Emit], Awaitable[None]]) -> None:
         self._settings = settings
         self._limit = settings.max_wire_bytes
-        self._loop = asyncio.get_running_loop()
+        self._lifespan = lifespan
         self._calls: dict[_Call, None] = {}
         """Those being handled, and those whose replies may still be in Envoy, in the order of their next check."""
         self._is_sweeping = False
 
+    def open(self, methods: Methods) -> None:
+        self._methods = methods
+        self._loop = asyncio.get_running_loop()
+
     async def serve(self, scope: Event, receive: Receive, emit: Emit) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, emit)
+            return
         headers = dict(scope["headers"])
         if scope["method"] != "POST" or not headers.get(b"content-type", b"").startswith(b"application/grpc"):
-            await _send_only_headers(emit, 415 if scope["method"] == "POST" else 405, [])
+            _send_only_headers(emit, 415 if scope["method"] == "POST" else 405, [])
             return
         call = _Call(headers, receive, emit, self._settings)
         method, error, lingers = self._methods.get(scope["path"]), None, False
@@ -187,13 +205,10 @@ class GrpcApplication:
                     handling = self._read_and_handle(method, call)
                 del event, body
                 reply = await handling
-                call.task, lingers = None, len(reply) > _LINGER_BYTES
-                try:
-                    await emit(_START)
-                    await emit({"type": "http.response.body", "body": PREFIX.pack(0, len(reply)) + reply})
-                    await emit(_OK)
-                except OSError:
-                    pass  # The caller has gone.
+                lingers = len(reply) > _LINGER_BYTES
+                emit(_START_WITH_ENCODINGS if b"grpc-encoding" in headers else _START)
+                emit({"type": "http.response.body", "body": PREFIX.pack(0, len(reply)) + reply})
+                emit(_OK_TRAILERS)
                 return
             assert isinstance(method, Streaming)
             lingers = True
@@ -207,9 +222,7 @@ class GrpcApplication:
             call.task = None
             if not lingers:
                 self._calls.pop(call, None)
-        if not call.is_gone:
-            with contextlib.suppress(OSError):
-                await call.end(error)
+        call.end(error)
 
     async def finish(self, grace_seconds: float) -> None:
         """Wait, for at most the grace period, until every call has ended and Envoy has written its reply."""

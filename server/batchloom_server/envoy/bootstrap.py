@@ -12,6 +12,7 @@ Config = dict[str, Any]
 
 _STREAM_WINDOW_BYTES = 4 * MIB  # Also the most that Envoy buffers for a stream, each way.
 _UNLIMITED = 2**31 - 1
+_PREMATURE_RESETS = "overload.premature_reset_total_stream_count"
 
 
 def _extension(name: str, kind: str, **fields: Any) -> Config:
@@ -116,5 +117,9 @@ def bootstrap(settings: Settings, addresses: Sequence[Address], module: str, app
     """`addresses` have numeric hosts. `module` is pyvoy's library, and `application` is what it imports."""
     return {
         "static_resources": _resources(settings, addresses, _service(settings, module, application)),
+        # Envoy would close the connection of a client that cancels most of its calls, and fail its others with them.
+        "layered_runtime": {"layers": [{"name": "batchloom", "static_layer": {_PREMATURE_RESETS: _UNLIMITED}}]},
+        # The interpreter allocates from Envoy's heap, which by default never shrinks.
+        "memory_allocator_manager": {"bytes_to_release": 32 * MIB},
         "stats_config": {"stats_matcher": {"reject_all": True}},
     }

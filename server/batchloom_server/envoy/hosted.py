@@ -14,9 +14,10 @@ from typing import NoReturn
 import click
 import msgspec
 
+from batchloom_proto.tuning import tune
 from batchloom_server import app, listeners, process
 from batchloom_server.api.rpc import Methods
-from batchloom_server.envoy.asgi import Emit, Event, GrpcApplication, Receive
+from batchloom_server.envoy.asgi import Emit, GrpcApplication, Receive
 from batchloom_server.envoy.launch import HANDOVER_VARIABLE, SIGNALS, Handover
 from batchloom_server.listeners import Address, UnixAddress
 from batchloom_server.settings import Settings, SettingsError
@@ -61,20 +62,17 @@ def _is_listening(endpoint: Address) -> bool:
 
 
 class _Host:
-    """The ASGI application, and the transport that `app` starts and stops."""
+    """Runs the server within ASGI's lifespan, as the transport that `app` starts and stops."""
 
-    _grpc: GrpcApplication
     _tell_envoy: Emit
 
     def __init__(self, handover: Handover) -> None:
         self._handover = handover
         self._addresses = [listeners.parse_address(text) for text in handover.addresses]
-
-    async def application(self, scope: Event, receive: Receive, emit: Emit) -> None:
-        await (self._grpc.serve(scope, receive, emit) if scope["type"] == "http" else self._live(receive, emit))
+        self.grpc = GrpcApplication(handover.settings, self._live)
 
     def _carrying(self, methods: Methods, settings: Settings) -> app.Transport:
-        self._grpc = GrpcApplication(methods, settings)
+        self.grpc.open(methods)
         return self
 
     async def start(self, addresses: Sequence[Address]) -> list[Address]:
@@ -87,7 +85,7 @@ class _Host:
         return list(addresses)
 
     async def stop(self, grace_seconds: float) -> None:
-        await self._grpc.finish(grace_seconds)
+        await self.grpc.finish(grace_seconds)
         for address in self._addresses:
             if isinstance(address, UnixAddress):
                 address.path.unlink(missing_ok=True)
@@ -107,7 +105,7 @@ class _Host:
         threading.Thread(target=_collect_signals, args=arguments, name="batchloom-signals", daemon=True).start()
         try:
             process.configure_logging(settings)
-            process.tune()
+            tune()
             await app.serve_until(
                 signalled, settings, app.Listening(self._addresses, self._handover.http, self._carrying)
             )
@@ -120,4 +118,4 @@ class _Host:
         _exit(0)
 
 
-application = _Host(_take_over()).application
+application = _Host(_take_over()).grpc.serve

@@ -17,7 +17,7 @@ from batchloom_server.settings import Settings, SettingsError
 
 HANDOVER_VARIABLE = "_BATCHLOOM_HANDOVER"
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-"""Blocked in every thread and collected by `hosted`. Envoy would exit on the first two with no drain, and ignore the last."""
+"""Blocked, and collected by `hosted`. Envoy would exit on the first two with no drain, and ignore the last."""
 
 
 class Handover(msgspec.Struct):
@@ -37,7 +37,7 @@ class Handover(msgspec.Struct):
 
 
 def _reserve(address: TcpAddress) -> list[socket.socket]:
-    """Without an admin port Envoy cannot say which port it chose, so it is given one that is bound but not listening."""
+    """Without an admin port Envoy cannot say which port it chose, so it is given one that is held for it."""
     reserved: list[socket.socket] = []
     for family, (host, port, *rest) in dict.fromkeys(address.resolve()):
         try:
@@ -53,7 +53,7 @@ def _reserve(address: TcpAddress) -> list[socket.socket]:
     return reserved
 
 
-def _programs() -> tuple[str, str, str]:
+def find_programs() -> tuple[str, str, str]:
     """The paths of Envoy, pyvoy's module for it, and Python as a library."""
     if sys.platform != "linux":
         raise SettingsError("--transport envoy runs only on Linux")
@@ -76,13 +76,12 @@ def _log_flags(settings: Settings) -> list[str]:
     line = "%Y-%m-%d %T,%e %l envoy %v"
     if settings.log_format == "json":
         line = json.dumps({"time": "%Y-%m-%d %T,%e", "level": "%l", "name": "envoy", "message": "%j"})
-    level = "info" if settings.log_level == "debug" else "off"
     components = "backtrace:critical,assert:critical,dynamic_modules:error"
-    return ["--log-format", line, "--log-level", level, "--component-log-level", components]
+    return ["--log-format", line, "--log-level", "off", "--component-log-level", components]
 
 
 def become_envoy(settings: Settings) -> NoReturn:
-    envoy, module, libpython = _programs()
+    envoy, module, libpython = find_programs()
     addresses: list[Address] = []
     endpoints: list[Address] = []
     reservations: list[socket.socket] = []
