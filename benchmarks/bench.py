@@ -112,7 +112,8 @@ class Bench:
         cpu = asyncio.create_task(server.cpu_share(routes.WARM_UP_SECONDS + 0.1 * seconds, 0.85 * seconds))
         try:
             await asyncio.sleep(0)  # Its first reading is the slow one.
-            return await entry.route.measure(server, work, seconds) | {"server_cpu": await cpu}
+            sample = await entry.route.measure(server, work, seconds)
+            return {"server_cpu": await cpu} | sample  # A route that starts late takes its own reading.
         finally:
             cpu.cancel()
 

@@ -62,7 +62,7 @@ def _beside_flood(urgent: routes.Route, rate: float) -> routes.Route:
             async with asyncio.timeout(seconds + 30):
                 while server.cpu_seconds() - before < 0.2 and flood.returncode is None:  # Until the flood has begun.
                     await asyncio.sleep(0.05)
-                sample = await urgent.measure(server, work, seconds)
+                sample, cpu = await asyncio.gather(urgent.measure(server, work, seconds), server.cpu_share(0, seconds))
                 printed, complaint = await flood.communicate()
         finally:
             if flood.returncode is None:
@@ -71,7 +71,7 @@ def _beside_flood(urgent: routes.Route, rate: float) -> routes.Route:
             raise RuntimeError(f"the flood failed: {complaint.decode()[-300:]}")
         report = msgspec.json.decode(printed, type=Report)
         sent = report.ok + sum(count for status, count in report.errors.items() if status != "NOT_SENT")
-        return sample | {"flood_sent": sent / report.seconds, "flood_answered": report.throughput}
+        return sample | {"flood_sent": sent / report.seconds, "flood_answered": report.throughput, "server_cpu": cpu}
 
     return routes.Route(f"{urgent.name}, beside {rate:,.0f} of low priority", measure)
 

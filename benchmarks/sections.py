@@ -16,5 +16,5 @@ SECTIONS = {
 }
 """Those that measure.py runs, and the function of each."""
 
-SCRIPTS = ("kernels", "models")
-"""Those that are a script of that name, with an environment of that name."""
+SCRIPTS = {"kernels": ["--only", "50257"], "models": ["--quick"]}
+"""Those that are a script and an environment of that name, and the flags that make each quick."""

@@ -30,7 +30,7 @@ _RATE = ("per_second", "p99_ms", "server_cpu", "load_cpu")
 _SECTIONS = {
     "throughput": ("Server", _RATE),
     "lone": ("Server", ("p50_ms", "p99_ms")),
-    "open-loop": ("Server", ("per_second", "p50_ms", "p99_ms", "late_p99_ms", "batch_rows")),
+    "open-loop": ("Server", ("per_second", "p50_ms", "p99_ms", "late_p99_ms", "batch_rows", "server_cpu", "load_cpu")),
     "timer": ("Timeout, µs", ("least_micros", "median_micros", "most_micros")),
     "protocols": ("Call", _RATE),
     "transports": ("Server", _RATE[:3]),

@@ -115,9 +115,10 @@ async def test_an_open_loop_charges_a_stall_to_every_request_that_was_due_in_it(
 
 
 @pytest.mark.parametrize(
-    ("busy", "late_micros", "was_the_limit"), [(0.95, None, True), (0.5, None, False), (0.95, 100, False)]
+    ("busy", "late_micros", "was_the_limit"),
+    [(0.95, None, True), (0.5, None, False), (0.95, 100, True), (0.5, 100, False), (0.5, 1500, True)],
 )
-def test_a_busy_generator_is_the_limit_unless_it_is_punctual(busy, late_micros, was_the_limit):
+def test_the_generator_is_the_limit_when_it_is_saturated_or_late(busy, late_micros, was_the_limit):
     tally = Tally(0, 1, 8)
     tally.latency_micros.add([2000])
     tally.late_micros.add([late_micros] if late_micros else [])

@@ -131,10 +131,10 @@ async def _watch(tally: Tally, on_progress: Callable[[Progress], None] | None) -
 def judge_generator(tally: Tally, busy: float) -> Generator:
     if not tally.late_micros:
         return Generator(busy >= _SATURATED, busy, None)
-    # An open loop can be busy and still punctual, since it sends more in each message. Lateness is what does harm.
     late = tally.late_micros.spread(1000)
     latency_p99 = tally.latency_micros.spread(1000).p99 if tally.latency_micros else 0
-    return Generator(late.p99 > max(1, latency_p99 / 2) or (busy >= _SATURATED and late.p50 > 1), busy, late)
+    # A busy generator can send on time and still read its replies late. One that is starved of CPU is late but idle.
+    return Generator(busy >= _SATURATED or late.p99 > max(1, latency_p99 / 2), busy, late)
 
 
 async def _check(
