@@ -1,0 +1,1 @@
+"""Long checks, outside pytest and CI. docs/deployment.md has the command for each."""

@@ -1,0 +1,33 @@
+"""The `batchloom` command, which also prints, as it exits, how the engine ended its requests."""
+
+import atexit
+import json
+from collections import Counter
+
+from batchloom_server.cli import main
+from batchloom_server.engine import Engine
+from batchloom_server.observer import Observer
+
+
+class Ends(Observer):
+    def __init__(self):
+        self.counts = Counter()
+
+    def arrived(self, tasks):
+        self.counts["arrived"] += len(tasks)
+
+    def ended(self, tasks, code):
+        is_refusal = tasks[0].error is not None and tasks[0].error.pushback_ms is not None
+        self.counts["refused" if is_refusal else code.name] += len(tasks)
+
+
+if __name__ == "__main__":
+    ends, create = Ends(), Engine.__init__
+
+    def create_observed(engine, *arguments, **options):
+        create(engine, *arguments, **options)
+        engine.observers.append(ends)
+
+    Engine.__init__ = create_observed
+    atexit.register(lambda: print("ends:", json.dumps(ends.counts)))
+    main()
