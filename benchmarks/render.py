@@ -36,7 +36,8 @@ def main() -> None:
     for name, text in tables.regions(results):
         if text != tables.NOT_RUN:
             measured = [line for line in text.splitlines() if "**not measured**" not in line]
-            print(f"\n{name}:", *measured, sep="\n")
+            if not measured[-1].startswith("| ---"):
+                print(f"\n{name}:", *measured, sep="\n")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ async def _mosec_entries(bench: Bench, work: str) -> dict[str, Entry | None]:
 
 
 async def _mlserver_entry(bench: Bench, work: str) -> Entry | None:
-    launchers = [MLServer(work, 64, 2000, tuned=True), MLServer(work, 1, tuned=True)]
+    size = 8 if work == "large" else 64  # With 64 large requests in a batch, it answers none within a round.
+    launchers = [MLServer(work, size, 2000, tuned=True), MLServer(work, 1, tuned=True)]
     return await bench.best(
         work, [Entry(each, routes.H2LOAD) for each in (launchers[:1] if bench.quick else launchers)]
     )
