@@ -20,6 +20,7 @@ import torch
 
 from batchloom_client.reference import Array
 from batchloom_server.ops import kernels
+from batchloom_server.ops.segment_max import pooled_sizes
 
 Call = Callable[[], Any]
 Contender = Callable[..., Call]
@@ -125,8 +126,7 @@ def _batchloom_segment_max(data: Array, ids: Array) -> Call:
     bounds, first_ids = np.array([0, len(ids)]), np.array([0])
 
     def call() -> Array:
-        if kernels.first_descent(ids) >= 0:  # timed, because TensorFlow's kernel checks the order too
-            raise ValueError("ids are not sorted")
+        pooled_sizes(ids, 1, 1)  # The server's check of the ids is timed, because TensorFlow's kernel checks them too.
         return kernels.segment_max(data, ids, bounds, first_ids)[0]
 
     return call

@@ -175,18 +175,6 @@ def test_segment_max_of_a_piece_whose_ids_start_high(columns):
     assert output[:, -1].tolist() == [0, -2, 0, -5]
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_first_descent_finds_the_first(dtype):
-    for length in (0, 1, 2, 32, 33, 34, 100, 200_000):
-        ids = np.arange(length, dtype=dtype) // 3
-        assert kernels.first_descent(ids) == -1
-        for position in range(max(1, length - 100), length):
-            broken = ids.copy()
-            broken[-1] = -1
-            broken[position] = np.iinfo(dtype).min
-            assert kernels.first_descent(broken) == position
-
-
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
 def test_kernels_read_nothing_past_their_inputs(rng, dtype):
     for columns in (1, 2, 3, 7, 9, 17, 31, 33, 70, 300, 1001):
@@ -195,7 +183,6 @@ def test_kernels_read_nothing_past_their_inputs(rng, dtype):
             check_top_k(data[-3:], [k] * 3)
         for length in (1, 150):
             ids = before_unreadable_page(np.arange(150, dtype=np.int32) // length)
-            assert kernels.first_descent(ids) == -1
             assert reference.same(segment_max_alone(data, ids), reference.segment_max(data, ids))
 
 

@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 from .layout import OUTPUT_SLACK_BYTES, encoding_of
 from .loader import library
 
-__all__ = ["first_descent", "segment_max", "top_k", "warm_up"]
+__all__ = ["segment_max", "top_k", "warm_up"]
 
 Array = NDArray[Any]
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _ID_DTYPES = (_INT32, _INT64)
 _MAX_COLUMNS = 2**31 - 1
-# Below this, a scan ends sooner than the GIL could be handed to another thread and won back.
-_IDS_WORTH_RELEASING_THE_GIL = 100_000
 
 
 def top_k(rows: Array, ks: Array) -> tuple[Array, Array]:
@@ -67,15 +65,6 @@ def segment_max(data: Array, ids: Array, bounds: Array, first_ids: Array) -> tup
     output = np.empty((total + OUTPUT_SLACK_BYTES // (columns * data.itemsize) + 1, columns), data.dtype)
     code.segment_max[data.itemsize](ids.itemsize, data, encoding, ids, bounds, first_ids, output, output_bounds)
     return output[:total], output_bounds
-
-
-def first_descent(ids: Array) -> int:
-    """The first i with ids[i] < ids[i - 1], or -1."""
-    count = len(ids)
-    _check_vector("ids", ids, count, _ID_DTYPES)
-    code = library()
-    scan = code.first_descent if count < _IDS_WORTH_RELEASING_THE_GIL else code.first_descent_without_gil
-    return scan(ids.itemsize, ids)
 
 
 def warm_up() -> None:

@@ -6,7 +6,6 @@ from typing import Any
 from numba import types
 
 from ..layout import ELEMENT_BYTES, Encoding
-from . import segment_ids
 from .machine import Pointer, advance, data_of, element_bytes, inlined, shape_of, view_as
 from .rows import Row
 from .segment_ids import Ids, id_at
@@ -60,10 +59,6 @@ def count_segments(
     return total
 
 
-def first_descent(id_bytes: int, ids: Pointer) -> int:
-    return segment_ids.first_descent(_ids(ids, id_bytes))
-
-
 def _top_k_for(element: Any) -> Callable[..., int]:
     def entry(rows: Pointer, encoding: Pointer, ks: Pointer, values: Pointer, indices: Pointer) -> int:
         count, columns = shape_of(rows)[0], shape_of(rows)[1]
@@ -102,7 +97,6 @@ def _segment_max_for(element: Any) -> Callable[..., int]:
 ENTRY_POINTS: dict[str, Callable[..., int]] = {
     "count_top_k": count_top_k,
     "count_segments": count_segments,
-    "first_descent": first_descent,
     **{f"top_k_{size}": _top_k_for(types.Integer.from_bitwidth(8 * size)) for size in ELEMENT_BYTES},
     **{f"segment_max_{size}": _segment_max_for(types.Integer.from_bitwidth(8 * size)) for size in ELEMENT_BYTES},
 }

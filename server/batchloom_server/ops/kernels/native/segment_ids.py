@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from numba import types
 
-from .machine import Pointer, compiled, inlined, prefetch, trailing_zeros, view_as
+from .machine import Pointer, compiled, inlined, trailing_zeros, view_as
 from .simd import bits_of, lanes_by_count, load, load_within, store, widen
 
 IDS_AT_ONCE = 32
@@ -54,23 +54,3 @@ def copy_as_int64(ids: Ids, start: int, count: int, target: Pointer) -> None:
             store(target, row, load_within(int64s, start + row, ids.length, id_lanes(int64s)))
         else:
             store(target, row, widen(load_within(int32s, start + row, ids.length, id_lanes(int32s))))
-
-
-@inlined
-def _first_descent(ids: Pointer, length: int) -> int:
-    lanes, row = id_lanes(ids), 1
-    while row + IDS_AT_ONCE <= length and not bits_of(load(ids, row, lanes) < load(ids, row - 1, lanes)):
-        prefetch(ids, row + 16 * IDS_AT_ONCE)
-        row += IDS_AT_ONCE
-    while row < length:
-        if ids[row] < ids[row - 1]:
-            return row
-        row += 1
-    return -1
-
-
-@compiled
-def first_descent(ids: Ids) -> int:
-    if ids.are_int64:
-        return _first_descent(view_as(ids.data, types.int64), ids.length)
-    return _first_descent(view_as(ids.data, types.int32), ids.length)
