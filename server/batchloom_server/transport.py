@@ -84,6 +84,11 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 4,
     }
+    if settings.receive_window_bytes:
+        # Probing would widen the window to megabytes. It also raises the frame size, which we must then do.
+        options["grpc.http2.bdp_probe"] = 0
+        options["grpc.http2.lookahead_bytes"] = settings.receive_window_bytes
+        options["grpc.http2.max_frame_size"] = 2**22
     if settings.max_connection_age_seconds:
         options["grpc.max_connection_age_ms"] = max(1, int(settings.max_connection_age_seconds * 1000))
     return list(options.items())
