@@ -30,6 +30,7 @@ Emit = Callable[[Event], Awaitable[None]]
 
 _SWEEP_SECONDS = 0.02
 _CALLS_PER_SWEEP = 128  # So that a long queue of waiting calls does not keep the loop busy.
+_LONGEST_PAUSE_SECONDS = 0.5
 _LINGER_BYTES = 16 * 1024  # A larger reply may have to wait in Envoy for the client to read.
 
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
@@ -169,7 +170,9 @@ class GrpcApplication:
         self._limit = settings.max_wire_bytes
         self._lifespan = lifespan
         self._calls: dict[_Call, None] = {}
-        """Those being handled, and those whose replies may still be in Envoy, in the order of their next check."""
+        """Those being handled, in the order of their next check."""
+        self._unwritten: set[_Call] = set()
+        """Those that have ended, but whose replies may still be in Envoy."""
         self._is_sweeping = False
 
     def open(self, methods: Methods) -> None:
@@ -220,15 +223,17 @@ class GrpcApplication:
             error = as_status(failure, scope["path"])
         finally:
             call.task = None
-            if not lingers:
-                self._calls.pop(call, None)
+            self._calls.pop(call, None)
+            if lingers:
+                self._unwritten.add(call)
+                self._loop.call_later(_SWEEP_SECONDS, self._follow, call, _SWEEP_SECONDS)
         call.end(error)
 
     async def finish(self, grace_seconds: float) -> None:
         """Wait, for at most the grace period, until every call has ended and Envoy has written its reply."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_seconds):
-                while self._calls:
+                while self._calls or self._unwritten:
                     await asyncio.sleep(_SWEEP_SECONDS)
         await asyncio.sleep(_SWEEP_SECONDS)  # For small replies, which are not followed into Envoy.
 
@@ -245,16 +250,22 @@ class GrpcApplication:
             self._is_sweeping = True
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
+    def _follow(self, call: _Call, pause: float) -> None:
+        if call.is_gone:
+            self._unwritten.remove(call)
+        else:
+            call.check(time.monotonic())
+            self._loop.call_later(pause, self._follow, call, min(2 * pause, _LONGEST_PAUSE_SECONDS))
+
     def _sweep(self) -> None:
         """Check on calls in turn. One that ends before its second sweep costs no timer and no question to Envoy."""
         now = time.monotonic()
         for call in list(itertools.islice(self._calls, _CALLS_PER_SWEEP)):
             del self._calls[call]
-            if not call.is_gone:
-                self._calls[call] = None
-                if call.was_swept:
-                    call.check(now)
-                call.was_swept = True
+            self._calls[call] = None
+            if call.was_swept:
+                call.check(now)
+            call.was_swept = True
         self._is_sweeping = bool(self._calls)
         if self._is_sweeping:
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)

@@ -12,7 +12,12 @@ Config = dict[str, Any]
 
 _STREAM_WINDOW_BYTES = 4 * MIB  # Also the most that Envoy buffers for a stream, each way.
 _UNLIMITED = 2**31 - 1
-_PREMATURE_RESETS = "overload.premature_reset_total_stream_count"
+_RUNTIME = {
+    # Envoy would close the connection of a client that cancels most of its calls, and fail its others with them.
+    "overload.premature_reset_total_stream_count": _UNLIMITED,
+    # And it would reset a stream that the server ends first, losing whatever the client had not yet read.
+    "envoy.reloadable_features.allow_multiplexed_upstream_half_close": True,
+}
 
 
 def _extension(name: str, kind: str, **fields: Any) -> Config:
@@ -31,9 +36,10 @@ def _service(settings: Settings, module: str, application: str) -> Config:
             "value": json.dumps({"app": application, "interface": "asgi", "lifespan": True}),
         },
     )
-    lifetime = {"idle_timeout": "0s"}
+    lifetime: Config = {"idle_timeout": "0s"}
     if settings.max_connection_age_seconds:
         lifetime["max_connection_duration"] = f"{max(settings.max_connection_age_seconds, 0.001):.3f}s"
+        lifetime["max_connection_duration_jitter"] = {"value": 10}  # Per cent, so that clients do not move together.
     return _extension(
         "grpc",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -50,6 +56,9 @@ def _service(settings: Settings, module: str, application: str) -> Config:
             # Overload is ours to answer, with pushback.
             "max_concurrent_streams": _UNLIMITED,
             "max_outbound_frames": 1_000_000,
+            # By default, 1,000 cancellations in a burst close the connection.
+            "stream_reset_burst": _UNLIMITED,
+            "stream_reset_rate": _UNLIMITED,
             "initial_stream_window_size": _STREAM_WINDOW_BYTES,
             "initial_connection_window_size": 16 * _STREAM_WINDOW_BYTES,
             "connection_keepalive": {"interval": f"{3 * KEEPALIVE_MS // 1000}s", "timeout": "20s"},
@@ -117,8 +126,7 @@ def bootstrap(settings: Settings, addresses: Sequence[Address], module: str, app
     """`addresses` have numeric hosts. `module` is pyvoy's library, and `application` is what it imports."""
     return {
         "static_resources": _resources(settings, addresses, _service(settings, module, application)),
-        # Envoy would close the connection of a client that cancels most of its calls, and fail its others with them.
-        "layered_runtime": {"layers": [{"name": "batchloom", "static_layer": {_PREMATURE_RESETS: _UNLIMITED}}]},
+        "layered_runtime": {"layers": [{"name": "batchloom", "static_layer": _RUNTIME}]},
         # The interpreter allocates from Envoy's heap, which by default never shrinks.
         "memory_allocator_manager": {"bytes_to_release": 32 * MIB},
         "stats_config": {"stats_matcher": {"reject_all": True}},
