@@ -11,7 +11,7 @@ import pytest
 from batchloom_client import reference
 from tests.checks import assert_identical, assert_top_k, refused, scores
 from tests.functions import CRASH, POISON, STALL
-from tests.servers import health_of, run_batchloom, until
+from tests.servers import health_of, local_server, run_batchloom, until
 
 CONFIG = """
 max_enqueued_batches = 100
@@ -220,3 +220,15 @@ def test_an_op_that_cannot_load_stops_the_server_with_one_line(op, words):
     ran = run_batchloom("serve", "--listen", "127.0.0.1:0", "--op", op)
     assert ran.returncode == 1
     assert len(ran.stderr.splitlines()) == 1 and "op m cannot start" in ran.stderr and words in ran.stderr
+
+
+async def test_strings_count_against_the_byte_budget():
+    async with local_server(op=["shout=tests.functions:shout"], max_queued_bytes=10_000) as server:
+        with refused("RESOURCE_EXHAUSTED", "--max-queued-bytes"):
+            await server.client.call("shout", {"text": ["a" * 10_000]})
+        with server.holding("shout"):
+            admitted = await server.queue(server.client.call("shout", {"text": ["a" * 6000]}))
+            with refused("UNAVAILABLE", "--max-queued-bytes"):
+                await server.client.call("shout", {"text": ["a" * 6000]})
+        await admitted
+        assert server.is_at_rest()

@@ -32,6 +32,7 @@ _PATH = f"/{SERVICE}/Stream"
 _MESSAGE_BYTES = 2**19  # A message of this size is still in the cache each time gRPC copies it.
 _SHARED_BYTES = 2**21  # Likewise, for what a message refers to in shared memory.
 _MIN_CALLS, _MAX_CALLS = 8, 256
+_BEHIND_SECONDS = 0.001
 # Any other way in which a stream can end is a broken connection, under one name or another.
 _FINAL_CODES = (StatusCode.UNIMPLEMENTED, StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED)
 
@@ -64,6 +65,7 @@ class Link:
         self._unsent: deque[Call] = deque()
         self._notes = pb.StreamRequest()  # Cancellations and the like, for the next message.
         self._has_notes = False
+        self._recent = deque([(0, 0), (0, 0)], maxlen=2)  # When each of the last messages left, and a tag in it.
         self._idle: asyncio.Future[None] | None = None
         self._deadlines = Deadlines(self._pending)
         self._timer: asyncio.TimerHandle | None = None
@@ -139,6 +141,7 @@ class Link:
                     self._receive(replies)
                 if response.closing:
                     self.is_open = False
+                if response.closing or self._unsent:
                     self._wake()
                 del raw, response  # An idle link must not keep its last message.
             self._end = BatchloomError(StatusCode.UNAVAILABLE, "the server ended the stream")
@@ -175,17 +178,32 @@ class Link:
     async def _write(self) -> None:
         try:
             while self._unsent or self._has_notes or self.is_open:
-                if self._unsent or self._has_notes:
+                if self._has_notes or (self._unsent and not self._server_is_behind()):
                     await self._rpc.write(self._next_message())
-                else:
-                    self._idle = self._loop.create_future()
-                    await self._idle
+                    continue
+                self._idle = self._loop.create_future()
+                timer = self._loop.call_later(_BEHIND_SECONDS, self._wake) if self._unsent else None
+                await self._idle
+                if timer is not None:
+                    timer.cancel()
             await self._rpc.done_writing()
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The stream has ended, and the reader is told why.
         except Exception as error:
             self._end = BatchloomError(StatusCode.INTERNAL, f"a request could not be sent: {error!r}")
             self.task.cancel()
+
+    def _server_is_behind(self) -> bool:
+        """Whether two messages have only just been sent, and neither is answered.
+
+        The server takes longer over a message than we do, so another small one would only wait its turn there.
+        Here it can grow meanwhile. Without this, a steady flow of single calls builds a backlog.
+        """
+        sent_at, tag = self._recent[0]
+        if tag not in self._pending or self._recent[1][1] not in self._pending:
+            return False
+        is_full = len(self._unsent) >= _MAX_CALLS or len(self._unsent) * self._unsent[0].form.nbytes >= _MESSAGE_BYTES
+        return not is_full and time.monotonic_ns() - sent_at < _BEHIND_SECONDS * 1e9
 
     def _next_message(self) -> bytes:
         message, self._notes, self._has_notes = self._notes, pb.StreamRequest(), False
@@ -195,6 +213,8 @@ class Link:
             calls.CopyFrom(form.template)
             calls.tags.extend([call.tag for call in group])
             calls.traceparent = traceparent
+            if len(message.calls) == 1:
+                self._recent.append((now, group[0].tag))
             timeouts = [0 if call.deadline is None else max((call.deadline - now) // 1000, 1) for call in group]
             if any(timeouts):
                 calls.timeout_micros.extend(timeouts)

@@ -71,10 +71,19 @@ class Engine:
         for observer in self.observers:
             observer.arrived(tasks)
         now = self._clock.now()
+        no_room, refused = self.refusal, []
         for task in tasks:
-            error = task.error or self.refusal or self._admit(task, now)
-            if error is not None:
+            # Where one has found no room, the rest of its pack will find none. Under overload, that must be cheap.
+            error = task.error or no_room or self._admit(task, now)
+            if error is None:
+                continue
+            if error.pushback_ms is None:
                 self.fail(task, error)
+            else:
+                no_room = task.error = error
+                refused.append(task)
+        if refused:
+            self._end(refused, StatusCode.UNAVAILABLE)
         self.wake()
 
     def run_at_once(self, pack: Pack) -> Task | None:
@@ -147,18 +156,19 @@ class Engine:
         if not task.rows:
             self._settle(task, task.plan.op.answer_empty(task.plan))
             return None
-        needed = task.output_bytes if pack.holders else task.output_bytes + route.input_bytes * pack.count
+        needed = task.output_bytes if pack.holders else task.output_bytes + pack.input_bytes
         if len(self._admitted) >= budget.max_requests or budget.held_bytes + needed > budget.max_bytes:
             refusal = self._make_room(needed, pack.low_priority)
             if refusal is not None:
                 return refusal
         if not self.scheduler.add(task, route.queue, route.signature, pack.low_priority, now):
             # One message can fill a lane before idle workers have had a chance to take from it.
-            self._pump()
+            if route.queue.can_run():
+                self._pump()
             if not self.scheduler.add(task, route.queue, route.signature, pack.low_priority, now):
                 limit = route.queue.max_enqueued_batches
                 return errors.unavailable(f"the queue is full: it holds max_enqueued_batches={limit} batches")
-        budget.held_bytes += task.output_bytes if pack.holders else task.output_bytes + route.input_bytes * pack.count
+        budget.held_bytes += task.output_bytes if pack.holders else task.output_bytes + pack.input_bytes
         pack.holders += 1
         self._admitted[task.id] = task
         if deadline is not None:
@@ -320,5 +330,4 @@ class Engine:
             return
         pack = task.pack
         pack.holders -= 1
-        held = task.output_bytes if pack.holders else task.output_bytes + pack.route.input_bytes * pack.count
-        self.budget.held_bytes -= held
+        self.budget.held_bytes -= task.output_bytes if pack.holders else task.output_bytes + pack.input_bytes

@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
-from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_proto.tensors import Array, DType, Shape, memory_bytes
 from batchloom_server.batching.assembly import Rows
 from batchloom_server.batching.scheduler import Slots
 from batchloom_server.clock import Clock
@@ -32,6 +32,7 @@ class Gateway:
         self.settings = settings
         self.engine = engine
         self.clock = clock
+        self._loop = asyncio.get_running_loop()
         self.shared_workers = Workers("worker", settings.worker_count)
         queues = {"": Destination.create("", settings, self.shared_workers)}
         for name, batching in settings.queues.items():
@@ -61,13 +62,18 @@ class Gateway:
         if k is not None and not op.takes_k:
             raise invalid(f"k={k} is given, but {op_name} does not end in TopK")
         plan = op.plan({name: Spec(dtype, shape) for name, dtype, shape in specs}, k)
-        return queues[batching_queue].route(plan, self.settings, plan.row_bytes)
+        route = queues[batching_queue].route(plan, self.settings, plan.row_bytes)
+        route.omits_strings = any(dtype.hasobject for _, dtype, _ in specs)
+        return route
 
     def tasks(self, pack: Pack, tags: Sequence[int], deadlines: Sequence[int | None]) -> list[Task]:
         """The pack's requests, ready for `engine.submit`. One that must be refused has its `error` set."""
         plan, settings = pack.route.plan, self.settings
         tasks = list(map(Task, [pack] * pack.count, range(pack.count), tags, deadlines))
         input_bytes = pack.route.input_bytes * pack.count
+        if pack.route.omits_strings:
+            input_bytes += sum(memory_bytes(x) - x.nbytes for x in pack.inputs if isinstance(x, np.ndarray))
+        pack.input_bytes = input_bytes
         most = min(settings.max_message_bytes, settings.max_queued_bytes - input_bytes)
         for task, size in zip(tasks, plan.op.output_sizes(plan, pack.inputs, pack.count)):
             if isinstance(size, BatchloomError):
@@ -106,7 +112,7 @@ class Gateway:
         self, route: Route, inputs: Mapping[str, Array], low_priority: bool, deadline: int | None, traceparent: str
     ) -> Task:
         """Like `call`, on a route already found. Cancelling it takes the request out of the queue."""
-        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        ended: asyncio.Future[None] = self._loop.create_future()
 
         def deliver(_: Task) -> None:
             if not ended.done():

@@ -27,6 +27,8 @@ class Route:
     """The most rows of a batch that they ride in."""
     row_bytes: int
     input_bytes: int
+    omits_strings: bool = False
+    """Whether the inputs have strings, whose lengths those two sizes leave out."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +46,7 @@ class Pack:
     deliver: Callable[["Task"], None]
     """Called on the loop, exactly once for each request, when it ends."""
     traceparent: str = ""
+    input_bytes: int = 0
     holders: int = 0
 
 
