@@ -51,14 +51,17 @@ class ServerProcess:
             self.process = subprocess.Popen(
                 [*BATCHLOOM, "serve", *flags], cwd=ROOT, env=os.environ | (env or {}), stdout=log, stderr=log
             )
-        if wait:
-            self.wait_until_ready()
+        try:
+            if wait:
+                self.wait_until_ready()
+        except BaseException:
+            self.process.kill()
+            raise
 
     def wait_until_ready(self):
         give_up = time.monotonic() + 100
         while not (ready := re.search(r"ready on ([^;\"\n]+)(?:; http on ([^\"\n]+))?[\"\n]", self.log)):
             if self.process.poll() is not None or time.monotonic() > give_up:
-                self.process.kill()
                 raise AssertionError(f"the server did not start:\n{self.log}")
             time.sleep(0.01)
         self.targets = ready[1].split(", ")

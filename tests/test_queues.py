@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.checks import assert_top_k, refused, scores
-from tests.servers import FakeClock, local_server
+from tests.servers import FakeClock, local_server, until
 
 X = scores(1, 8)
 
@@ -58,3 +58,26 @@ async def test_low_priority_is_shed_first_and_runs_last():
             with refused("UNAVAILABLE", "shed"):
                 await newer
         assert [result.receipts[0].batch_id for result in await asyncio.gather(running, urgent, older)] == [1, 2, 3]
+
+
+async def test_low_priority_batches_are_as_short_as_urgent_ones_only_while_those_are_about():
+    async def low_sizes():
+        results = await asyncio.gather(*(server.client.top_k(X, 1, priority="low") for _ in range(8)))
+        return {result.receipts[0].size for result in results}
+
+    async with local_server(FakeClock(), num_batch_threads=1) as server:
+        with server.holding() as batches:
+            urgent = await server.queue(server.client.top_k(scores(2, 8), 1))
+            await until(lambda: batches)
+            server.clock.advance(10_000)
+            low = await server.queue(server.client.top_k(X, 1, priority="low"))
+            others = [await server.queue(server.client.top_k(X, 1, priority="low")) for _ in range(7)]
+        await asyncio.gather(urgent, *others)
+        assert (await low).receipts[0].size == 2
+
+        with server.holding() as batches:
+            slow = await server.queue(server.client.top_k(X, 1, priority="low"))
+            await until(lambda: batches)
+            server.clock.advance(2 * 10**6)
+        await slow
+        assert await low_sizes() == {8}

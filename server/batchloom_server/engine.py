@@ -39,7 +39,8 @@ class Engine:
     """Holds at most what `budget` allows. Past that, low-priority requests are shed and new ones refused."""
 
     def __init__(self, clock: Clock, budget: Budget, observers: Sequence[Observer] = ()) -> None:
-        self.scheduler: Scheduler[Task] = Scheduler()
+        self._costs = BatchCosts()
+        self.scheduler = Scheduler(self._costs.low_priority_rows)
         self.budget = budget
         self.observers = list(observers)
         self.inline_work = INLINE_WORK
@@ -51,7 +52,6 @@ class Engine:
         self._admitted: dict[int, Task] = {}
         self._deadlines = Deadlines(self._admitted)
         self._alarm = Alarm(clock, self._pump)
-        self._costs = BatchCosts()
         self._batch_ids = itertools.count(1)
         self._running: dict[int, tuple[Workers, int]] = {}
         self._pump_is_due = False
@@ -110,6 +110,7 @@ class Engine:
             return None  # The usual way finds out whose fault it is.
         reason = Reason.FULL if size == route.limit else Reason.TIMEOUT
         run = Run(next(self._batch_ids), size, padded, reason, began, self._clock.now() - began)
+        self._costs.record(pack, run)
         task.outputs, task.rides, task.done = outcome, ((run, 0, size),), True
         members = [task] * pack.count
         for observer in self.observers:
@@ -251,7 +252,7 @@ class Engine:
     def _finish(self, departure: Departure[Task], run: Run, outcomes: Sequence[Outcome]) -> None:
         tasks = departure.items
         self._running.pop(run.batch_id, None)
-        self._costs.record(tasks[0].pack.route.signature, run.compute)
+        self._costs.record(tasks[0].pack, run)
         if tasks[0].plan.op.is_collective and self._rerun_without_leavers(departure):
             return
         self.scheduler.release(departure)

@@ -9,7 +9,7 @@ import bisect
 import enum
 import itertools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -102,10 +102,19 @@ class _Lane(Generic[T]):
     timer: int = 0  # Its key among the waiting lanes, or 0.
 
 
+def _batch_down(allowed: tuple[int, ...], sizes: list[int]) -> int:
+    """How many items make the next smaller allowed size, or all of them if that cut would fall inside one."""
+    ends = list(itertools.accumulate(sizes))
+    smaller = bisect.bisect_right(allowed, ends[-1]) - 1
+    return ends.index(allowed[smaller]) + 1 if smaller >= 0 and allowed[smaller] in ends else len(sizes)
+
+
 class Scheduler(Generic[T]):
     """Holds at most `max_enqueued_batches` batches a lane. An item that needs splitting counts as one."""
 
-    def __init__(self) -> None:
+    def __init__(self, low_priority_rows: Callable[[T, int], int] = lambda first, now: first.limit) -> None:
+        """`low_priority_rows` can hold a low-priority batch to fewer rows, down to its first item's."""
+        self._low_priority_rows = low_priority_rows
         self._lanes: dict[tuple[Queue, Hashable, bool], _Lane[T]] = {}
         # Ready lanes, by priority (high, low) and then by queue. Each dict is in turn order.
         self._ready: tuple[dict[Queue, dict[_Lane[T], None]], ...] = ({}, {})
@@ -257,7 +266,15 @@ class Scheduler(Generic[T]):
             batch.skip += batch.limit
             batch.rows -= batch.limit
             return departure
-        if queue.batch_down and reason is Reason.TIMEOUT and self._trim(batch, departure):
+        count = len(items)
+        if lane.low:
+            count = max(
+                bisect.bisect_right(list(itertools.accumulate(sizes)), self._low_priority_rows(items[0], now)), 1
+            )
+        if queue.batch_down and reason is Reason.TIMEOUT:
+            count = _batch_down(queue.allowed_batch_sizes, sizes[:count])
+        if count < len(items):
+            self._keep_back(batch, departure, count)
             return departure
         lane.batches.popleft()
         for item in items:
@@ -266,14 +283,8 @@ class Scheduler(Generic[T]):
             self._add_riders(departure, lane.signature, queue.padded(batch.rows) - batch.rows, now)
         return departure
 
-    def _trim(self, batch: _Batch[T], departure: Departure[T]) -> bool:
-        """BATCH_DOWN: send the next smaller allowed size and keep the rest, if the cut falls between requests."""
-        allowed = departure.queue.allowed_batch_sizes
-        smaller = bisect.bisect_right(allowed, batch.rows) - 1
-        ends = list(itertools.accumulate(departure.sizes))
-        if smaller < 0 or allowed[smaller] not in ends[:-1]:
-            return False
-        count = ends.index(allowed[smaller]) + 1
+    def _keep_back(self, batch: _Batch[T], departure: Departure[T], count: int) -> None:
+        """Send only the first `count` items."""
         del departure.items[count:], departure.sizes[count:]
         batch.rows += batch.skip
         batch.skip = 0
@@ -282,7 +293,6 @@ class Scheduler(Generic[T]):
         # Unlike in TensorFlow, the rest keep their own clocks, so none outwaits the timeout.
         batch.timeout_at = next(iter(batch.items)).arrived + departure.queue.batch_timeout_micros * 1000
         batch.ready_at = min([batch.timeout_at, *(item.leave_by for item in batch.items if item.leave_by is not None)])
-        return True
 
     def _add_riders(self, departure: Departure[T], signature: Hashable, room: int, now: int) -> None:
         """Fill what would be padding with whole low-priority items, oldest first."""
