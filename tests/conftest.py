@@ -1,5 +1,4 @@
 import functools
-import os
 
 import pytest
 
@@ -19,7 +18,7 @@ def envoy_extra():
         pytest.skip(str(error))
 
 
-@pytest.fixture(scope="session", params=os.environ.get("TRANSPORTS", "grpcio").split())
+@pytest.fixture(scope="session", params=["grpcio", "envoy"])
 def transport(request):
     if request.param == "envoy":
         request.getfixturevalue("envoy_extra")
