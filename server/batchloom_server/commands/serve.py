@@ -9,7 +9,7 @@ import msgspec.inspect
 import uvloop
 
 from batchloom_proto.tuning import tune
-from batchloom_server import process
+from batchloom_server import logs
 from batchloom_server.config import flag, load_settings, plain_fields, type_of
 from batchloom_server.settings import Settings, SettingsError
 
@@ -42,7 +42,7 @@ def serve(**flags: Any) -> None:
     """
     try:
         settings = load_settings({name: value for name, value in flags.items() if value not in (None, ())}, os.environ)
-        process.configure_logging(settings)
+        logs.configure_logging(settings)
         tune()
         if settings.transport == "envoy":
             from batchloom_server.envoy.launch import become_envoy

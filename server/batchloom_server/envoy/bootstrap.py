@@ -11,6 +11,7 @@ from batchloom_server.settings import MIB, Settings
 Config = dict[str, Any]
 
 _STREAM_WINDOW_BYTES = 4 * MIB  # Also the most that Envoy buffers for a stream, each way.
+_LEAST_WINDOW_BYTES = 65535  # Envoy takes no less.
 _UNLIMITED = 2**31 - 1
 _RUNTIME = {
     # Envoy would close the connection of a client that cancels most of its calls, and fail its others with them.
@@ -59,7 +60,9 @@ def _service(settings: Settings, module: str, application: str) -> Config:
             # By default, 1,000 cancellations in a burst close the connection.
             "stream_reset_burst": _UNLIMITED,
             "stream_reset_rate": _UNLIMITED,
-            "initial_stream_window_size": _STREAM_WINDOW_BYTES,
+            "initial_stream_window_size": max(
+                settings.receive_window_bytes or _STREAM_WINDOW_BYTES, _LEAST_WINDOW_BYTES
+            ),
             "initial_connection_window_size": 16 * _STREAM_WINDOW_BYTES,
             "connection_keepalive": {"interval": f"{3 * KEEPALIVE_MS // 1000}s", "timeout": "20s"},
         },

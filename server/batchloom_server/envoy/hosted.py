@@ -15,7 +15,7 @@ import click
 import msgspec
 
 from batchloom_proto.tuning import tune
-from batchloom_server import app, listeners, process
+from batchloom_server import app, listeners, logs
 from batchloom_server.api.rpc import Methods
 from batchloom_server.envoy.asgi import Emit, GrpcApplication, Receive
 from batchloom_server.envoy.launch import HANDOVER_VARIABLE, SIGNALS, Handover
@@ -104,7 +104,7 @@ class _Host:
         arguments = (signalled, asyncio.get_running_loop())
         threading.Thread(target=_collect_signals, args=arguments, name="batchloom-signals", daemon=True).start()
         try:
-            process.configure_logging(settings)
+            logs.configure_logging(settings)
             tune()
             await app.serve_until(
                 signalled, settings, app.Listening(self._addresses, self._handover.http, self._carrying)

@@ -1,8 +1,7 @@
-"""Process-wide set-up."""
+"""The log on standard error."""
 
 import logging
 
-from batchloom_proto.tuning import tune as tune
 from batchloom_server.settings import Settings
 
 
