@@ -38,6 +38,7 @@ spec:
             - --num-batch-threads=2 # The default counts the node's cores, not this container's share.
             - --max-queued-bytes=268435456
             - --max-message-bytes=67108864
+            - --receive-window-bytes=65536 # Bounds what gRPC buffers in a burst of large unary calls.
             - --max-connection-age-seconds=60
             - --drain-delay-seconds=5
             - --drain-grace-seconds=20
