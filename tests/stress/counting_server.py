@@ -12,11 +12,13 @@ from batchloom_server.observer import Observer
 class Ends(Observer):
     def __init__(self):
         self.counts = Counter()
+        self.open = set()
 
     def arrived(self, tasks):
-        self.counts["arrived"] += len(tasks)
+        self.open.update(tasks)
 
     def ended(self, tasks, code):
+        self.open.difference_update(tasks)
         is_refusal = tasks[0].error is not None and tasks[0].error.pushback_ms is not None
         self.counts["refused" if is_refusal else code.name] += len(tasks)
 
@@ -29,5 +31,5 @@ if __name__ == "__main__":
         engine.observers.append(ends)
 
     Engine.__init__ = create_observed
-    atexit.register(lambda: print("ends:", json.dumps(ends.counts)))
+    atexit.register(lambda: print("ends:", json.dumps(ends.counts + Counter(never=len(ends.open)))))
     main()

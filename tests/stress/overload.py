@@ -220,7 +220,7 @@ def sustained(workload, seconds):
 @click.option("--receive-window-bytes", "window", type=int, help="Passed to the server.")
 def burst(request_bytes, connections, waves, calls, window):
     """Waves of unary calls, all at once. This process holds a copy of every request."""
-    buffered = min(request_bytes, window or request_bytes)
+    buffered = min(request_bytes, 2 * window) if window else request_bytes
     allowed = 3 * BUDGET + 64 * MIB + calls * (buffered + 32 * 1024)  # As docs/operations.md states it.
 
     async def run(server):
