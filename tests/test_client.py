@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from batchloom_client import AsyncClient, Client
+from batchloom_client.pacing import Pacer
 from tests.checks import assert_segment_max, assert_top_k, refused, scores
 from tests.servers import free_address, local_server, until
 
@@ -190,3 +191,23 @@ print(Client({default_server.target!r}).top_k([1, 2], 1).indices, {{"numba", "ba
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "[1] set()\n", "")
+
+
+def test_a_third_message_waits_for_a_reply_or_a_millisecond():
+    pending = {1, 2}
+    pacer = Pacer(pending)
+    pacer.sent(1, now=5_000_000)
+    assert not pacer.should_wait(1, now=5_000_000)
+    pacer.sent(2, now=5_500_000)
+    assert pacer.should_wait(2, now=5_999_999)
+    assert not pacer.should_wait(2, now=6_000_000)
+    pending.remove(1)
+    assert not pacer.should_wait(1, now=5_600_000)
+
+
+def test_calls_wait_out_a_pushback_only_while_the_server_is_still_busy_with_ours():
+    pacer = Pacer(set())
+    pacer.refused(form=object(), pushback_ms=10, in_flight=80, now=0)
+    assert pacer.should_wait(40, now=9_999_999)
+    assert not pacer.should_wait(39, now=1)
+    assert not pacer.should_wait(80, now=10_000_000)

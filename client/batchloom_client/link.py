@@ -19,6 +19,7 @@ from grpc import StatusCode
 from batchloom_client import shared_memory
 from batchloom_client.channel import NoRetry, from_rpc_error
 from batchloom_client.forms import Form
+from batchloom_client.pacing import RECHECK_SECONDS, Pacer
 from batchloom_client.results import Shared, read_receipts
 from batchloom_client.shared_memory import Block, Region
 from batchloom_proto import errors, tensors
@@ -32,7 +33,6 @@ _PATH = f"/{SERVICE}/Stream"
 _MESSAGE_BYTES = 2**19  # A message of this size is still in the cache each time gRPC copies it.
 _SHARED_BYTES = 2**21  # Likewise, for what a message refers to in shared memory.
 _MIN_CALLS, _MAX_CALLS = 8, 256
-_BEHIND_SECONDS = 0.001
 # Any other way in which a stream can end is a broken connection, under one name or another.
 _FINAL_CODES = (StatusCode.UNIMPLEMENTED, StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED)
 
@@ -65,7 +65,7 @@ class Link:
         self._unsent: deque[Call] = deque()
         self._notes = pb.StreamRequest()  # Cancellations and the like, for the next message.
         self._has_notes = False
-        self._recent = deque([(0, 0), (0, 0)], maxlen=2)  # When each of the last messages left, and a tag in it.
+        self._pacer = Pacer(self._pending)
         self._idle: asyncio.Future[None] | None = None
         self._deadlines = Deadlines(self._pending)
         self._timer: asyncio.TimerHandle | None = None
@@ -81,6 +81,8 @@ class Link:
         call.tag = tag = next(self._tags)
         self._pending[tag] = call
         self._unsent.append(call)
+        if call.form is not self._pacer.refused_form:
+            self._pacer.refused_form = None
         if call.deadline is not None:
             self._deadlines.add(call.deadline, tag)
             if self._timer is None or call.deadline < self._timer_due:
@@ -178,11 +180,11 @@ class Link:
     async def _write(self) -> None:
         try:
             while self._unsent or self._has_notes or self.is_open:
-                if self._has_notes or (self._unsent and not self._server_is_behind()):
+                if self._has_notes or (self._unsent and self._should_send()):
                     await self._rpc.write(self._next_message())
                     continue
                 self._idle = self._loop.create_future()
-                timer = self._loop.call_later(_BEHIND_SECONDS, self._wake) if self._unsent else None
+                timer = self._loop.call_later(RECHECK_SECONDS, self._wake) if self._unsent else None
                 await self._idle
                 if timer is not None:
                     timer.cancel()
@@ -193,17 +195,14 @@ class Link:
             self._end = BatchloomError(StatusCode.INTERNAL, f"a request could not be sent: {error!r}")
             self.task.cancel()
 
-    def _server_is_behind(self) -> bool:
-        """Whether two messages have only just been sent, and neither is answered.
+    @property
+    def _in_flight(self) -> int:
+        return len(self._pending) - len(self._unsent)
 
-        The server takes longer over a message than we do, so another small one would only wait its turn there.
-        Here it can grow meanwhile. Without this, a steady flow of single calls builds a backlog.
-        """
-        sent_at, tag = self._recent[0]
-        if tag not in self._pending or self._recent[1][1] not in self._pending:
-            return False
-        is_full = len(self._unsent) >= _MAX_CALLS or len(self._unsent) * self._unsent[0].form.nbytes >= _MESSAGE_BYTES
-        return not is_full and time.monotonic_ns() - sent_at < _BEHIND_SECONDS * 1e9
+    def _should_send(self) -> bool:
+        waiting = len(self._unsent)
+        is_full = waiting >= _MAX_CALLS or waiting * self._unsent[0].form.nbytes >= _MESSAGE_BYTES
+        return is_full or not self._pacer.should_wait(self._in_flight, time.monotonic_ns())
 
     def _next_message(self) -> bytes:
         message, self._notes, self._has_notes = self._notes, pb.StreamRequest(), False
@@ -214,7 +213,7 @@ class Link:
             calls.tags.extend([call.tag for call in group])
             calls.traceparent = traceparent
             if len(message.calls) == 1:
-                self._recent.append((now, group[0].tag))
+                self._pacer.sent(group[0].tag, now)
             timeouts = [0 if call.deadline is None else max((call.deadline - now) // 1000, 1) for call in group]
             if any(timeouts):
                 calls.timeout_micros.extend(timeouts)
@@ -261,13 +260,15 @@ class Link:
 
     def _receive(self, replies: pb.Replies) -> None:
         tags = replies.tags[:]
+        first = next(filter(None, map(self._pending.get, tags)), None)
+        if first is None:
+            return
         if replies.HasField("error"):
             status = replies.error
             pushback = status.retry_pushback_ms if status.HasField("retry_pushback_ms") else None
             self._fail(tags, BatchloomError(errors.status_code(status.code), status.message, pushback))
-            return
-        first = next(filter(None, map(self._pending.get, tags)), None)
-        if first is None:
+            if pushback and len(self._unsent) < _MAX_CALLS and all(call.form is first.form for call in self._unsent):
+                self._pacer.refused(first.form, pushback, self._in_flight, time.monotonic_ns())
             return
         fields = replies.outputs
         outputs = {name: tensors.decode_reply(fields[name], len(tags)) for name in fields}
