@@ -28,5 +28,5 @@ lock:
 .venv/installed: pyproject.toml requirements/dev.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c requirements/dev.lock uv
-	$(BIN)/uv pip install -q -p .venv -r requirements/dev.lock -e .
+	$(BIN)/uv pip install -q -p .venv --compile-bytecode -r requirements/dev.lock -e .
 	touch $@

@@ -41,5 +41,6 @@ def install(name: str) -> None:
     if name in _WITH_PYTORCH:
         subprocess.run([python(name), "-m", "pip", "install", "-q", *packages], check=True)
     else:
-        subprocess.run([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", python(name), *packages], check=True)
+        uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--compile-bytecode"]
+        subprocess.run([*uv, "-p", python(name), *packages], check=True)
     stamp.write_text(wanted)

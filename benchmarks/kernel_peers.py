@@ -7,7 +7,7 @@ converting to the library's own tensors, is done ahead and is not timed. Segment
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="3")
 
@@ -34,7 +34,7 @@ onnxruntime.set_default_logger_severity(4)
 
 def to_numpy(result: Any) -> Array:
     if isinstance(result, torch.Tensor) and result.dtype == torch.bfloat16:
-        return result.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return np.asarray(result.view(torch.int16)).view(ml_dtypes.bfloat16)
     return np.asarray(result)
 
 
@@ -113,6 +113,7 @@ def _numpy_sort(x: Array, k: int) -> Call:
     if 4 * k < x.shape[1] > 64:
         raise NotImplementedError
     rows = np.arange(len(x))[:, None]
+    kind: Literal["stable", "quicksort"]
     kind = "stable" if x.itemsize <= 2 else "quicksort"  # numpy's radix sort and its vectorised one
 
     def call() -> tuple[Array, Array]:

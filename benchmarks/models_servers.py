@@ -71,7 +71,7 @@ async def mosec(workload: Workload, core: int, batch_size: int) -> AsyncIterator
     def command(port: int) -> list[str]:
         script = Path(__file__).resolve().with_name("models_mosec.py")
         flags = f"--address {HOST} --port {port} --timeout {TIMEOUT_SECONDS * 1000} --log-level error"
-        return ["-P", str(script), *flags.split()]  # Without -P, kernels.py hides a package that transformers needs.
+        return [str(script), *flags.split()]
 
     env = {
         "EXAMPLE_OP": json.dumps(workload.op),

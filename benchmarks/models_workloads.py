@@ -13,8 +13,7 @@ from typing import Any
 from batchloom_proto.tensors import Array
 
 ROOT = Path(__file__).resolve().parent.parent
-# The script's directory goes last, or its kernels.py would hide the package of that name, which transformers needs.
-sys.path[:] = [*sys.path[1:], str(ROOT), sys.path[0]]
+sys.path.append(str(ROOT))  # For the examples.
 
 from examples.next_token import client as next_token  # noqa: E402
 from examples.passage_embeddings import client as passage_embeddings  # noqa: E402

@@ -58,8 +58,8 @@ def _run_section(name: str, arguments: argparse.Namespace, path: Path) -> None:
     started, rows_path = time.monotonic(), WORK / f"{name}.json"
     if name in SCRIPTS:
         rows_path.unlink(missing_ok=True)
-        flags = SCRIPTS[name] if arguments.quick else []
-        failure = _run([environments.python(name), HERE / f"{name}.py", "--json", rows_path, *flags])
+        script, *flags = SCRIPTS[name]
+        failure = _run([environments.python(name), HERE / script, "--json", rows_path, *flags * arguments.quick])
     else:
         flags = [name, str(path), *arguments.works, *["--quick"] * arguments.quick]
         failure = _run([environments.python("harness"), HERE / "measure.py", *flags])

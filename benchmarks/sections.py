@@ -16,5 +16,5 @@ SECTIONS = {
 }
 """Those that measure.py runs, and the function of each."""
 
-SCRIPTS = {"kernels": ["--only", "50257"], "models": ["--quick"]}
-"""Those that are a script and an environment of that name, and the flags that make each quick."""
+SCRIPTS = {"kernels": ("kernel_speed.py", "--only", "50257"), "models": ("models.py", "--quick")}
+"""Those that have an environment of that name: the script of each, and the flags that make it quick."""
