@@ -31,13 +31,14 @@ Emit = Callable[[Event], Awaitable[None]]
 _SWEEP_SECONDS = 0.02
 _CALLS_PER_SWEEP = 128  # So that a long queue of waiting calls does not keep the loop busy.
 _LONGEST_PAUSE_SECONDS = 0.5
+_GATHER_BYTES = 64 * 1024
 _LINGER_BYTES = 16 * 1024  # A larger reply may have to wait in Envoy for the client to read.
 
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _ACCEPT_ENCODING = (b"grpc-accept-encoding", framing.ENCODINGS)
 _START = {"type": "http.response.start", "status": 200, "headers": [_CONTENT_TYPE], "trailers": True}
 _START_WITH_ENCODINGS = _START | {"headers": [_CONTENT_TYPE, _ACCEPT_ENCODING]}
-_END_OF_BODY = {"type": "http.response.body"}
+_END_OF_BODY: Event = {"type": "http.response.body"}
 _OK = [(b"grpc-status", b"0")]
 _OK_TRAILERS = {"type": "http.response.trailers", "headers": _OK}
 
@@ -55,6 +56,9 @@ class _Call:
     _deframer: Deframer | None = None
     _asking: asyncio.Future[Event] | None = None
     _arrival: asyncio.Future[None] | None = None
+    _sending: asyncio.Future[None] | None = None
+    _unsent: list[bytes]
+    _unconfirmed_bytes = 0
 
     def __init__(self, headers: dict[bytes, bytes], receive: Receive, emit: Emit, settings: Settings) -> None:
         self._headers = headers
@@ -103,14 +107,20 @@ class _Call:
     async def write(self, message: bytes) -> None:
         """Waits while Envoy holds a window's worth that the client has not read."""
         if not self._has_begun_reply:
-            self._has_begun_reply = True
+            self._has_begun_reply, self._unsent = True, []
             self._emit(_START_WITH_ENCODINGS)
-        await asyncio.wait([self._send_part(PREFIX.pack(0, len(message)) + message)])
+        self._unsent += PREFIX.pack(0, len(message)), message
+        self._unconfirmed_bytes += PREFIX.size + len(message)
+        if self._sending is None:
+            self._send_unsent()
+        # Small messages gather meanwhile, since each send is a round trip to Envoy's thread.
+        while self._sending is not None and self._unconfirmed_bytes > _GATHER_BYTES:
+            await asyncio.wait([self._sending])
 
     def end(self, error: BatchloomError | None) -> None:
         status = framing.status_headers(error) if error else _OK
         if self._has_begun_reply:
-            self._emit(_END_OF_BODY)
+            self._emit(_END_OF_BODY | {"body": self._take_unsent()})
             self._emit(_OK_TRAILERS | {"headers": status})
         else:
             # With the status in the only frame, a client's retry policy still applies.
@@ -122,9 +132,9 @@ class _Call:
             self._cancel()
         elif self._deframer is None or self._deframer.is_empty or self._body_has_ended or self.task is None:
             self._ask()
-        elif self._asking is None and self._has_begun_reply:
+        elif self._asking is None and self._sending is None and self._has_begun_reply:
             # The handler is not reading, and asking for more would undo the back-pressure.
-            self._send_part(b"")
+            self._send_unsent()
 
     def _ask(self) -> None:
         if self._asking is None:
@@ -135,14 +145,23 @@ class _Call:
         self._asking = None
         self.take_in(asking.result())
 
-    def _send_part(self, body: bytes) -> asyncio.Future[None]:
-        sending = asyncio.ensure_future(self._emit({"type": "http.response.body", "body": body, "more_body": True}))
-        sending.add_done_callback(self._sent)
-        return sending
+    def _send_unsent(self) -> None:
+        event = {"type": "http.response.body", "body": self._take_unsent(), "more_body": True}
+        self._sending = asyncio.ensure_future(self._emit(event))
+        self._sending.add_done_callback(self._sent)
+
+    def _take_unsent(self) -> bytes:
+        body = b"".join(self._unsent)
+        self._unsent.clear()
+        return body
 
     def _sent(self, sending: asyncio.Future[None]) -> None:
+        self._sending = None
+        self._unconfirmed_bytes = sum(map(len, self._unsent))
         if sending.exception():
             self._leave()
+        elif self._unsent:
+            self._send_unsent()
 
     def _leave(self) -> None:
         self.is_gone = True
