@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import re
@@ -144,6 +145,7 @@ async def soak(server, directory, requests):
             name: x for name, x in (held | {"descriptors": max(0, process.num_fds() - descriptors - 2)}).items() if x
         }
 
+    gc.collect()  # gRPC keeps a closed channel's connection until this process has freed its calls.
     for _ in range(100):
         if not left_over():
             break
