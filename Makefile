@@ -7,6 +7,7 @@ demo: .venv/installed
 	$(BIN)/batchloom demo
 
 test: .venv/installed
+	$(BIN)/python -c "from batchloom_server.ops import kernels; kernels.warm_up()"
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/installed

@@ -19,7 +19,8 @@ def _top_k(bodies: list[bytes]) -> list[bytes]:
 def _segment_max(body: bytes) -> bytes:
     rows = len(body) // 4 // (WIDTH + 1)
     data = np.ndarray((rows, WIDTH), np.float32, body)
-    return numpy_ops.segment_max(data, np.frombuffer(body, np.int32, offset=data.nbytes)).tobytes()
+    pooled: bytes = numpy_ops.segment_max(data, np.frombuffer(body, np.int32, offset=data.nbytes)).tobytes()
+    return pooled
 
 
 class Model(Worker):  # type: ignore[misc]

@@ -11,7 +11,7 @@ from batchloom_proto.tensors import Array, memory_bytes
 from batchloom_server.batching.scheduler import Slots
 from batchloom_server.clock import Alarm
 from batchloom_server.config import checked
-from batchloom_server.gateway import Gateway
+from batchloom_server.gateway import Gateway, as_rows
 from batchloom_server.ops.base import Spec
 from batchloom_server.ops.batch import BatchOp
 from batchloom_server.routing import Destination
@@ -79,7 +79,7 @@ class Batchers:
         self._idle_since.pop(scope, None)
         batcher.calls += 1
         try:
-            return await self._gateway.run(route, inputs, low_priority, deadline, traceparent)
+            return await self._gateway.run(route, as_rows(route, inputs, 1), low_priority, deadline, traceparent)
         finally:
             batcher.calls -= 1
             if not batcher.calls:

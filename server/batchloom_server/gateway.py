@@ -64,7 +64,12 @@ class Gateway:
         plan = op.plan({name: Spec(dtype, shape) for name, dtype, shape in specs}, k)
         route = queues[batching_queue].route(plan, self.settings, plan.row_bytes)
         route.omits_strings = any(dtype.hasobject for _, dtype, _ in specs)
+        sizes_are_known = op.fixed_output_shapes and not route.omits_strings
+        route.fits_alone = sizes_are_known and plan.output_bytes <= self._room_for_output(route.input_bytes)
         return route
+
+    def _room_for_output(self, input_bytes: int) -> int:
+        return min(self.settings.max_message_bytes, self.settings.max_queued_bytes - input_bytes)
 
     def tasks(self, pack: Pack, tags: Sequence[int], deadlines: Sequence[int | None]) -> list[Task]:
         """The pack's requests, ready for `engine.submit`. One that must be refused has its `error` set."""
@@ -74,7 +79,7 @@ class Gateway:
         if pack.route.omits_strings:
             input_bytes += sum(memory_bytes(x) - x.nbytes for x in pack.inputs if isinstance(x, np.ndarray))
         pack.input_bytes = input_bytes
-        most = min(settings.max_message_bytes, settings.max_queued_bytes - input_bytes)
+        most = self._room_for_output(input_bytes)
         for task, size in zip(tasks, plan.op.output_sizes(plan, pack.inputs, pack.count)):
             if isinstance(size, BatchloomError):
                 task.error = size
@@ -106,10 +111,10 @@ class Gateway:
         except BatchloomError as error:
             self.count_unqueued(op_name, error.code)
             raise
-        return await self.run(route, inputs, low_priority, deadline, traceparent)
+        return await self.run(route, as_rows(route, inputs, 1), low_priority, deadline, traceparent)
 
     async def run(
-        self, route: Route, inputs: Mapping[str, Array], low_priority: bool, deadline: int | None, traceparent: str
+        self, route: Route, rows: Sequence[Rows], low_priority: bool, deadline: int | None, traceparent: str
     ) -> Task:
         """Like `call`, on a route already found. Cancelling it takes the request out of the queue."""
         ended: asyncio.Future[None] = self._loop.create_future()
@@ -118,8 +123,12 @@ class Gateway:
             if not ended.done():
                 ended.set_result(None)
 
-        pack = Pack(route, as_rows(route, inputs, 1), 1, low_priority, self.clock.now(), deliver, traceparent)
-        (task,) = self.tasks(pack, (0,), (deadline,))
+        pack = Pack(route, rows, 1, low_priority, self.clock.now(), deliver, traceparent)
+        if route.fits_alone:
+            task = Task(pack, 0, 0, deadline)
+            pack.input_bytes, task.output_bytes = route.input_bytes, route.plan.output_bytes
+        else:
+            (task,) = self.tasks(pack, (0,), (deadline,))
         self.engine.submit((task,))
         try:
             await ended

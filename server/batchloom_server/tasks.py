@@ -29,6 +29,8 @@ class Route:
     input_bytes: int
     omits_strings: bool = False
     """Whether the inputs have strings, whose lengths those two sizes leave out."""
+    fits_alone: bool = False
+    """Whether the plan gives every size, and a request in a pack of its own is within the limits."""
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,7 @@ from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
 from batchloom_proto.tensors import Array
 from batchloom_server.api import models
 from batchloom_server.api.rpc import Methods, Rpc, Unary, deadline_of, parse
-from batchloom_server.gateway import Gateway
+from batchloom_server.gateway import Gateway, as_rows
 from batchloom_server.ops.base import Op, Outputs, Port
 from batchloom_server.tasks import Route, Task
 
@@ -98,7 +98,7 @@ class TfServingApi:
             raise
         del request  # The message holds another copy of the tensors.
         deadline = deadline_of(rpc, gateway.clock.now())
-        task = await gateway.run(route, inputs, False, deadline, rpc.header("traceparent") or "")
+        task = await gateway.run(route, as_rows(route, inputs, 1), False, deadline, rpc.header("traceparent") or "")
         response = pb.PredictResponse.FromString(_response_head(task.plan.op.name))
         # Lists, as TensorFlow Serving sends: tf.make_ndarray reads either form, but much code reads `float_val`.
         for name, output in (_filtered(task, wanted) if wanted else task.outputs).items():

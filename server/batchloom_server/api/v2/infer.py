@@ -13,7 +13,7 @@ from batchloom_server.api.outlet import Outlet
 from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, Unary
 from batchloom_server.api.v2.replies import Replier
 from batchloom_server.api.v2.requests import Reader, identify
-from batchloom_server.gateway import Gateway, as_rows
+from batchloom_server.gateway import Gateway
 from batchloom_server.tasks import Pack, Task
 from batchloom_server.workers import as_status
 
@@ -114,7 +114,7 @@ class _Session:
             self._refuse(self._failure(error, identify(raw).id))
             return None
         now = gateway.clock.now()
-        pack = Pack(route, as_rows(route, inputs, 1), 1, form.low_priority, now, self._deliver, self._traceparent)
+        pack = Pack(route, inputs, 1, form.low_priority, now, self._deliver, self._traceparent)
         (task,) = gateway.tasks(pack, (0,), (form.deadline(now, self._rpc.seconds_left()),))
         self._turns[task] = turn = _Turn(task, form.replier, request_id, [], len(request_id))
         self._undelivered.append(turn)

@@ -8,9 +8,8 @@ from batchloom_proto.compat import v2
 from batchloom_proto.compat.wire import field_header
 from batchloom_proto.tensors import Array, DType, Shape
 from batchloom_server.api import models
-from batchloom_server.batching.scheduler import Reason
 from batchloom_server.ops.base import Op, Outputs, Plan
-from batchloom_server.tasks import Task
+from batchloom_server.tasks import Run, Task
 
 _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
@@ -32,28 +31,35 @@ def _add_receipts(response: pb.ModelInferResponse, task: Task) -> None:
 
 
 class _OneReceipt:
-    """`_add_receipts` for a request that rode in one batch. Overwriting integers in a message allocates nothing."""
+    """`_add_receipts` for a request that rode in one batch. What its neighbours share is encoded once."""
 
-    def __init__(self, reason: Reason) -> None:
-        self._message = pb.ModelInferResponse()
-        parameters = self._message.parameters
-        parameters["batches"].int64_param = 1
-        parameters["reason"].string_param = reason.name
-        self._slots = [parameters[name] for name in ("id", "start", "end", *models.RECEIPT_FIELDS[:-1])]
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._of_run = b""
+        # Overwriting integers in a message allocates nothing.
+        self._shared, self._own = pb.ModelInferResponse(), pb.ModelInferResponse()
+        self._shared.parameters["batches"].int64_param = 1
+        shared = ("batch_id", "size", "padded_size", "compute_micros", "reason")
+        self._shared_slots = [self._shared.parameters[name] for name in shared]
+        self._own_slots = [self._own.parameters[name] for name in ("id", "start", "end", "queue_micros")]
 
     def encode(self, task: Task) -> bytes:
-        id, start, end, batch_id, size, padded_size, queue_micros, compute_micros = self._slots
+        id, start, end, queue_micros = self._own_slots
         run, start.int64_param, end.int64_param = task.rides[0]
         id.int64_param = task.id
-        batch_id.int64_param = run.batch_id
-        size.int64_param = run.size
-        padded_size.int64_param = run.padded_size
         queue_micros.int64_param = (run.left_at - task.arrived) // 1000
-        compute_micros.int64_param = run.compute // 1000
-        return self._message.SerializeToString()
+        if run is not self._run:
+            batch_id, size, padded_size, compute_micros, reason = self._shared_slots
+            batch_id.int64_param = run.batch_id
+            size.int64_param = run.size
+            padded_size.int64_param = run.padded_size
+            compute_micros.int64_param = run.compute // 1000
+            reason.string_param = run.reason.name
+            self._run, self._of_run = run, self._shared.SerializeToString()
+        return self._of_run + self._own.SerializeToString()
 
 
-_ONE_RECEIPT = {reason: _OneReceipt(reason) for reason in Reason}
+_ONE_RECEIPT = _OneReceipt()
 
 
 def _new_response(model: str) -> pb.ModelInferResponse:
@@ -92,7 +98,7 @@ class Replier:
         if self._frame is None or len(task.rides) != 1:
             return self._plain_reply(task, request_id)
         head, headers = self._frame
-        pieces: list[bytes | Array] = [head, _ONE_RECEIPT[task.rides[0][0].reason].encode(task)]
+        pieces: list[bytes | Array] = [head, _ONE_RECEIPT.encode(task)]
         if request_id:
             encoded = request_id.encode()
             pieces += field_header(_ID, len(encoded)), encoded

@@ -13,17 +13,18 @@ from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
 from batchloom_proto.compat.wire import field_header
 from batchloom_proto.errors import BatchloomError
-from batchloom_proto.tensors import Array
+from batchloom_proto.tensors import Array, DType, Shape
 from batchloom_server.api import models
 from batchloom_server.api.rpc import parse
 from batchloom_server.api.v2.forms import Form
-from batchloom_server.gateway import Gateway
+from batchloom_server.batching.assembly import Rows
+from batchloom_server.gateway import Gateway, as_rows
 from batchloom_server.tasks import Route
 
 _MAX_REMEMBERED = 1024
 _MAX_KEY_BYTES = 2048
 
-Request = tuple[Form, str, Route, dict[str, Array]]
+Request = tuple[Form, str, Route, list[Rows]]
 """The form, the caller's id, the route and the op's inputs."""
 
 
@@ -39,17 +40,16 @@ class Reader:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._known_form = functools.lru_cache(_MAX_REMEMBERED)(self._form)
-        self._prefixes: dict[int, tuple[bytes, Form, Route]] = {}
+        self._prefixes: dict[int, tuple[bytes, Form, Route, Shape, DType]] = {}
         """By message length: all that precedes the elements in a request with one input and no id."""
 
     def read(self, raw: bytes) -> Request:
         """Raises BatchloomError, and counts the refusal."""
         known = self._prefixes.get(len(raw))
         if known and raw.startswith(known[0]):
-            prefix, form, route = known
-            name, dtype, shape = form.layouts[0]
+            prefix, form, route, shape, dtype = known
             # The slice is a copy, which aligns the elements.
-            return form, "", route, {name: np.ndarray(shape, dtype, raw[len(prefix) :])}
+            return form, "", route, [np.ndarray(shape, dtype, raw[len(prefix) :])]
         try:
             return self._read_familiar(raw) or self._read_whole(raw)
         except BatchloomError as error:
@@ -58,7 +58,8 @@ class Reader:
 
     def _routed(self, form: Form, request_id: str, inputs: dict[str, Array]) -> Request:
         k = inputs.pop(models.K).item() if form.k_is_input else form.k
-        return form, request_id, self._gateway.route(form.model, form.specs, k, form.batching_queue), inputs
+        route = self._gateway.route(form.model, form.specs, k, form.batching_queue)
+        return form, request_id, route, as_rows(route, inputs, 1)
 
     def _read_whole(self, raw: bytes) -> Request:
         request = parse(pb.ModelInferRequest, raw)
@@ -96,11 +97,11 @@ class Reader:
                     return None
         except (DecodeError, TypeError):  # TypeError: too few bytes for the shape.
             return None
-        request = self._routed(form, request_id, inputs)
+        _, _, route, rows = request = self._routed(form, request_id, inputs)
         if len(contents) == 1 and not request_id:
             if len(self._prefixes) >= _MAX_REMEMBERED:
                 self._prefixes.clear()
             size = len(contents[0])
             prefix = key + field_header(pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, size)
-            self._prefixes[len(prefix) + size] = (prefix, form, request[2])
+            self._prefixes[len(prefix) + size] = (prefix, form, route, rows[0].shape, rows[0].dtype)
         return request
