@@ -34,7 +34,7 @@ onnxruntime.set_default_logger_severity(4)
 
 def to_numpy(result: Any) -> Array:
     if isinstance(result, torch.Tensor) and result.dtype == torch.bfloat16:
-        return np.asarray(result.view(torch.int16)).view(ml_dtypes.bfloat16)
+        result = result.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return np.asarray(result)
 
 
