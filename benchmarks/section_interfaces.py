@@ -27,7 +27,8 @@ async def protocols(bench: Bench) -> None:
         if work == "small":
             triton = await fastest_triton(bench, work)
             launchers = dict.fromkeys([triton, dataclasses.replace(triton, delay_micros=0, max_batch_size=64)])
-            entries["ModelStreamInfer"] = Entry(Batchloom(), routes.V2_STREAM)
+            for name, flags in TRANSPORTS.items():
+                entries[f"ModelStreamInfer, {name}"] = Entry(Batchloom(flags), routes.V2_STREAM)
             entries["Triton"] = await bench.best(work, [Entry(launcher, routes.V2_STREAM) for launcher in launchers])
         await bench.compare("protocols", work, entries)
 
@@ -61,4 +62,6 @@ async def _round_trips(server: Server, work: str, seconds: float) -> Sample:
 
 async def batch_op(bench: Bench) -> None:
     route = routes.Route(f"AsyncClient, batches of {own_drivers.BatchThenUnbatch.SIZE}", _round_trips)
-    await bench.compare("batch-op", "small", {"batchloom": Entry(Batchloom(), route)})
+    await bench.compare(
+        "batch-op", "small", {name: Entry(Batchloom(flags), route) for name, flags in TRANSPORTS.items()}
+    )

@@ -12,7 +12,8 @@ async def start(bench: Bench) -> None:
     bench.stop_servers()
     launchers: dict[str, tuple[Launcher, int]] = {
         "batchloom": (Batchloom(), 3),
-        "batchloom, empty kernel cache": (Batchloom(cold=True), 1),
+        "batchloom, empty kernel cache, two cores": (Batchloom(cold=True, pinned=False), 1),
+        "batchloom, empty kernel cache, one core": (Batchloom(cold=True), 1),
         "Triton": (Triton("small"), 3),
         "mosec": (Mosec("small"), 2),
         "MLServer": (MLServer("small", 64, 2000), 1),

@@ -14,7 +14,8 @@ Pointer: TypeAlias = Any  # to signed integers of one width; pointer[i] reads an
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+# Nothing here needs numba's rewrite passes, which take a tenth of the build.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "no_rewrites": True}
 
 malloc = types.ExternalFunction("malloc", types.CPointer(types.int8)(types.intp))
 free = types.ExternalFunction("free", types.void(types.CPointer(types.int8)))
