@@ -9,7 +9,9 @@ from batchloom_server.settings import MIB, Batching, Settings
 from batchloom_server.tasks import Route
 from batchloom_server.workers import Workers
 
-_DEFAULT_BATCH_BYTES = 32 * MIB
+# Throughput is flat from about 2 MiB until a batch outgrows the cache. This is the least with which a lane's ten
+# batches hold 1,000 rows of 50,257 float32s.
+_DEFAULT_BATCH_BYTES = 20 * MIB
 _BYTES_PER_PART = 512  # What the server keeps for each batch that a split request rides in.
 
 

@@ -112,7 +112,7 @@ class Soak:
             await self._record("unbatch", step(x), lambda mine: np.array_equal(mine, x))  # noqa: B023
 
 
-async def soak(server, directory, requests):
+async def soak(server, directory, requests, callers_each):
     run, process, resident = Soak(requests), psutil.Process(server.process.pid), []
     tcp, unix = server.targets
     descriptors, began = process.num_fds(), time.monotonic()
@@ -123,7 +123,7 @@ async def soak(server, directory, requests):
             for client in (AsyncClient(tcp, shared_memory=False), AsyncClient(unix), AsyncClient(tcp, stream=False))
         ]
         callers = asyncio.gather(
-            *(run.mixed(client) for client in [streamed] * 500 + [shared] * 500 + [unary] * 4),
+            *(run.mixed(client) for client in [streamed, shared] * callers_each + [unary] * 4),
             *(run.cut_off(target, shared_memory) for target, shared_memory in ((relay, False), (unix, directory))),
             *(run.unbatch(unary) for _ in range(3)),
         )
@@ -158,14 +158,15 @@ async def soak(server, directory, requests):
 
 @click.command(help=__doc__)
 @click.option("--requests", default=1_000_000, show_default=True)
-def main(requests):
+@click.option("--callers", default=500, show_default=True, help="On each stream. With few, deadlines fall mid-batch.")
+def main(requests, callers):
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as directory,
         ServerProcess(
             listen=["127.0.0.1:0", f"unix:{directory}/socket"], http_listen="127.0.0.1:0", shared_memory_dir=directory
         ) as server,
     ):
-        uvloop.run(soak(server, directory, requests))
+        uvloop.run(soak(server, directory, requests, callers))
 
 
 if __name__ == "__main__":
