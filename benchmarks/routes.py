@@ -1,6 +1,7 @@
 """The ways of putting load on a server. Each gives a Sample, or raises if any answer was an error or wrong."""
 
 import asyncio
+import functools
 import re
 import struct
 from collections.abc import Awaitable, Callable
@@ -97,20 +98,24 @@ async def check_one(driver: Driver, work: str) -> int:
     return 5 + reply.response.ByteSize() if isinstance(reply, V2Reply) else sum(x.nbytes for x in outputs.values())
 
 
-async def _h2load(server: Server, work: str, seconds: float) -> Sample:
+async def _h2load(server: Server, work: str, seconds: float, per_stream: int = 1) -> Sample:
     """h2load replays one payload, and counts a gRPC error as a success.
 
     So a real client checks that payload's answer during the run, and the bytes that h2load received must be those of
-    as many full replies as it counted: an error has no body.
+    as many full replies as it counted: an error has no outputs. With `per_stream`, each call is a ModelStreamInfer of
+    that many requests, and the latency is that of them all.
     """
     load, body, log = workload(work), server.place.directory / "body", server.place.directory / "h2load.tsv"
     log.unlink(missing_ok=True)
-    async with plain_driver(server, work) as driver:
+    async with (v2_stream if per_stream > 1 else plain_driver)(server, work) as driver:
         if isinstance(driver, V2Driver):
             message = driver.encode(load, load.requests[0])
-            body.write_bytes(struct.pack(">BI", 0, len(message)) + message)
-            flags = [f"-c{_H2LOAD_CONNECTIONS}", f"-m{IN_FLIGHT // _H2LOAD_CONNECTIONS}", "-H", "te: trailers"]
-            flags += ["-H", "content-type: application/grpc", f"http://{server.address}{driver.method}"]
+            body.write_bytes((struct.pack(">BI", 0, len(message)) + message) * per_stream)
+            method = driver.stream_method if isinstance(driver, V2StreamDriver) else driver.method
+            calls = IN_FLIGHT // per_stream
+            connections = min(calls, _H2LOAD_CONNECTIONS)
+            flags = [f"-c{connections}", f"-m{calls // connections}", "-H", "te: trailers"]
+            flags += ["-H", "content-type: application/grpc", f"http://{server.address}{method}"]
         else:
             body.write_bytes(b"".join(load.requests[0].values()))
             flags = ["--h1", f"-c{IN_FLIGHT}", f"http://{server.address}/inference"]
@@ -129,19 +134,22 @@ async def _h2load(server: Server, work: str, seconds: float) -> Sample:
         raise RuntimeError(f"h2load printed {printed[-500:]!r}")
     succeeded, failed, received = map(int, found.groups())
     # A receipt's size varies by a few bytes.
-    if failed or not succeeded or received < 0.97 * succeeded * reply_bytes:
+    if failed or not succeeded or received < 0.97 * succeeded * per_stream * reply_bytes:
         raise RuntimeError(f"h2load counted {succeeded} replies and {failed} failures, and got {received} bytes")
     began, took = np.loadtxt(log, usecols=(0, 2), ndmin=2, unpack=True)
     ended = (began - began.min() + took) / 1e6 - WARM_UP_SECONDS
     if not (in_window := (ended >= 0) & (ended < seconds)).any():
         raise RuntimeError(f"h2load had no reply in {seconds:g} s")
     p50, p99 = np.percentile(took[in_window], [50, 99]) / 1000
-    return {"per_second": int(in_window.sum()) / seconds, "p50_ms": float(p50), "p99_ms": float(p99)}
+    return {"per_second": int(in_window.sum()) * per_stream / seconds, "p50_ms": float(p50), "p99_ms": float(p99)}
 
 
 native = by_address(NativeDriver)
 ASYNC_CLIENT = driven("AsyncClient", native)
 H2LOAD = Route("h2load, one payload", _h2load)
+H2LOAD_STREAMS = tuple(
+    Route(f"h2load, one payload, {count} a stream", functools.partial(_h2load, per_stream=count)) for count in (16, 64)
+)
 V2_UNARY = driven("ModelInfer", v2)
 V2_STREAM = driven("ModelStreamInfer", v2_stream)
 HTTP = driven("HTTP/1.1", plain_driver)

@@ -19,18 +19,25 @@ from batchloom_client.load import Generated, Workload, run_load
 
 async def protocols(bench: Bench) -> None:
     for work in [work for work in bench.works if work != "segment"]:
-        entries: dict[str, Entry | None] = {
+        entries = {
             "native unary": Entry(Batchloom(), driven("TopK", by_address(own_drivers.NativeUnary))),
             "ModelInfer": Entry(Batchloom(), driven("ModelInfer", by_address(own_drivers.ModelInfer))),
             "Predict": Entry(Batchloom(), driven("Predict", by_address(own_drivers.Predict))),
         }
-        if work == "small":
-            triton = await fastest_triton(bench, work)
-            launchers = dict.fromkeys([triton, dataclasses.replace(triton, delay_micros=0, max_batch_size=64)])
-            for name, flags in TRANSPORTS.items():
-                entries[f"ModelStreamInfer, {name}"] = Entry(Batchloom(flags), routes.V2_STREAM)
-            entries["Triton"] = await bench.best(work, [Entry(launcher, routes.V2_STREAM) for launcher in launchers])
         await bench.compare("protocols", work, entries)
+
+
+async def streams(bench: Bench) -> None:
+    """ModelStreamInfer. A Python client runs out of CPU before a fast server does, so h2load drives it too."""
+    triton = await fastest_triton(bench, "small")
+    launchers = dict.fromkeys([triton, dataclasses.replace(triton, delay_micros=0, max_batch_size=64)])
+    entries: dict[str, Entry | None] = {}
+    for driver, ways in {"Python": (routes.V2_STREAM,), "h2load": routes.H2LOAD_STREAMS}.items():
+        best = await bench.best("small", [Entry(launcher, route) for launcher in launchers for route in ways])
+        for name, flags in TRANSPORTS.items():
+            entries[f"{name}, from {driver}"] = Entry(Batchloom(flags), best.route if best else ways[0])
+        entries[f"Triton, from {driver}"] = best
+    await bench.compare("streams", "small", entries)
 
 
 async def transports(bench: Bench) -> None:

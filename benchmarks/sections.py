@@ -7,6 +7,7 @@ SECTIONS = {
     "timer": "section_latency:timer",
     "protocols": "section_interfaces:protocols",
     "transports": "section_interfaces:transports",
+    "streams": "section_interfaces:streams",
     "metrics": "section_interfaces:metrics",
     "batch-op": "section_interfaces:batch_op",
     "workers": "section_pressure:workers",

@@ -34,6 +34,7 @@ _SECTIONS = {
     "timer": ("Timeout, µs", ("least_micros", "median_micros", "most_micros")),
     "protocols": ("Call", _RATE),
     "transports": ("Server", _RATE[:3]),
+    "streams": ("Server", ("per_second", "server_cpu", "load_cpu")),
     "metrics": ("Metrics", _RATE),
     "batch-op": ("Server", _RATE),
     "workers": ("Workers", (*_RATE[:3], "kernel_share")),

@@ -70,8 +70,9 @@ def against_peers(results: Results) -> Iterator[Target]:
         ours = figure(f"lone/small/batchloom, {client}", "p50_ms")
         yield Target(f"lone small request, p50, `{client}`", "Triton's fastest Python client", ours, lone, 1, " ms")
     for transport in TRANSPORTS:
-        ours, theirs = figure(f"protocols/small/ModelStreamInfer, {transport}"), figure("protocols/small/Triton")
-        yield Target(f"small, `ModelStreamInfer`, {transport}", "Triton's", ours, theirs, 1)
+        for driver in ("Python", "h2load"):
+            ours, theirs = (figure(f"streams/small/{server}, from {driver}") for server in (transport, "Triton"))
+            yield Target(f"small, `ModelStreamInfer` from {driver}, {transport}", "Triton's", ours, theirs, 1)
         for work in HEADLINE:
             ours, theirs = figure(f"transports/{work}/{transport}"), figure(f"transports/{work}/Triton")
             yield Target(
