@@ -43,6 +43,7 @@ async def streams(bench: Bench) -> None:
 async def transports(bench: Bench) -> None:
     for work in bench.works:
         entries = {name: Entry(Batchloom(flags), routes.H2LOAD) for name, flags in TRANSPORTS.items()}
+        entries["grpcio, with a timeout"] = Entry(Batchloom("--batch-timeout-micros 2000"), routes.H2LOAD)
         entries["Triton"] = Entry(await fastest_triton(bench, work), routes.H2LOAD)
         await bench.compare("transports", work, entries)
 
