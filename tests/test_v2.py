@@ -5,10 +5,11 @@ import asyncio
 import numpy as np
 import pytest
 
+from batchloom_client import reference
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
 from tests import golden
-from tests.checks import refused, scores
+from tests.checks import DTYPES, assert_identical, awkward, refused, scores
 from tests.foreign import CASES, MODELS, OWN_OPS, assert_top_k_outputs, foreign_client, outcome_of
 from tests.servers import FakeClock, local_server, until
 
@@ -69,6 +70,29 @@ async def test_a_thousand_callers_with_repeated_ids_each_get_their_own(padded_se
         receipt = v2.parameters_of(response)
         assert (response.id, receipt["end"] - receipt["start"]) == (id, len(x))
     assert len({v2.parameters_of(response)["id"] for response in responses}) == 1000
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+async def test_requests_of_a_familiar_form_are_read_in_place(foreign, dtype):
+    """Each form comes three times, in both orders of its inputs, with its elements at varied alignments."""
+    rng = np.random.default_rng(dtype.itemsize)
+    for rows, columns in [(0, 3), (1, 1), (5, 3), (130, 0), (40, 33), (300, 17)]:
+        for order in (1, -1) * 3:
+            data = awkward(rng, dtype, (rows, columns))
+            ids = np.sort(rng.integers(9, size=rows)).astype(np.int32 if columns % 3 else np.int64)
+            response = await foreign.infer("segment_max", dict([("data", data), ("segment_ids", ids)][::order]))
+            assert reference.same(v2.outputs_of(response)["output"], reference.segment_max(data, ids))
+
+
+async def test_a_familiar_form_does_not_hide_other_values(foreign):
+    x = scores(2, 5)
+    for k in (1, 1, 3, 2):
+        assert_top_k_outputs(v2.outputs_of(await foreign.infer("top_k", {"input": x, "k": np.array([k])})), x, k)
+    for _ in range(2):
+        response = await foreign.infer("segment_max", {"data": x, "segment_ids": np.array([0, 1])})
+        assert_identical(v2.outputs_of(response)["output"], x)
+    with refused("INVALID_ARGUMENT", "must not decrease"):
+        await foreign.infer("segment_max", {"data": x, "segment_ids": np.array([1, 0])})
 
 
 async def test_callers_in_one_batch_choose_their_own_outputs():

@@ -37,12 +37,15 @@ def coalesce(spans: Sequence[Span]) -> list[Span]:
 
 
 def join(spans: Sequence[Span], padded_rows: int, *, copy: bool = False) -> list[Array]:
-    """Each input's rows in order, padded with copies of its first row. Without `copy`, may return read-only views."""
+    """Each input's rows in order, aligned, and padded with copies of its first row.
+
+    Without `copy`, it may return read-only views.
+    """
     spans = coalesce(spans)
     joined = []
     for position, source in enumerate(spans[0][0]):
         _, start, stop = spans[0]
-        if stop - start == padded_rows and not copy and isinstance(source, np.ndarray):
+        if stop - start == padded_rows and not copy and isinstance(source, np.ndarray) and source.flags.aligned:
             joined.append(source[start:stop])
             continue
         out = np.empty((padded_rows, *source.shape[1:]), source.dtype)

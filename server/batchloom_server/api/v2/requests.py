@@ -5,6 +5,7 @@ doubtful request to it.
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -13,7 +14,7 @@ from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
 from batchloom_proto.compat.wire import field_header
 from batchloom_proto.errors import BatchloomError
-from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_proto.tensors import Array
 from batchloom_server.api import models
 from batchloom_server.api.rpc import parse
 from batchloom_server.api.v2.forms import Form
@@ -23,6 +24,7 @@ from batchloom_server.tasks import Route
 
 _MAX_REMEMBERED = 1024
 _MAX_KEY_BYTES = 2048
+_RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 
 Request = tuple[Form, str, Route, list[Rows]]
 """The form, the caller's id, the route and the op's inputs."""
@@ -36,20 +38,46 @@ def identify(raw: bytes) -> pb.ModelInferRequest:
         return pb.ModelInferRequest()
 
 
+class _Stencil:
+    """Where the elements lie in a request with no id, and the bytes around them. It reads others like it in place."""
+
+    __slots__ = ("_form", "_literals", "_route", "_views", "length")
+
+    def __init__(self, request: Request, key: bytes, sizes: Sequence[int]) -> None:
+        self._form, _, self._route, rows = request
+        self._literals: list[tuple[bytes, int]] = []
+        offsets, end = {}, 0
+        for (name, _, _), size in zip(self._form.layouts, sizes):
+            literal = (b"" if end else key) + field_header(_RAW_INPUT, size)
+            self._literals.append((literal, end))
+            offsets[name] = end + len(literal)
+            end = offsets[name] + size
+        self._views = [(x.shape, x.dtype, offsets[name]) for name, x in zip(self._route.plan.row_specs, rows)]
+        self.length = end
+
+    def read(self, raw: bytes) -> Request | None:
+        """`raw` has this stencil's length. The arrays may be unaligned."""
+        for literal, start in self._literals:
+            if not raw.startswith(literal, start):
+                return None
+        rows: list[Rows] = []
+        for shape, dtype, start in self._views:
+            rows.append(np.ndarray(shape, dtype, raw, start))
+        return self._form, "", self._route, rows
+
+
 class Reader:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._known_form = functools.lru_cache(_MAX_REMEMBERED)(self._form)
-        self._prefixes: dict[int, tuple[bytes, Form, Route, Shape, DType]] = {}
-        """By message length: all that precedes the elements in a request with one input and no id."""
+        self._stencils: dict[int, _Stencil] = {}
+        """By message length."""
 
     def read(self, raw: bytes) -> Request:
         """Raises BatchloomError, and counts the refusal."""
-        known = self._prefixes.get(len(raw))
-        if known and raw.startswith(known[0]):
-            prefix, form, route, shape, dtype = known
-            # The slice is a copy, which aligns the elements.
-            return form, "", route, [np.ndarray(shape, dtype, raw[len(prefix) :])]
+        stencil = self._stencils.get(len(raw))
+        if stencil and (request := stencil.read(raw)):
+            return request
         try:
             return self._read_familiar(raw) or self._read_whole(raw)
         except BatchloomError as error:
@@ -97,11 +125,10 @@ class Reader:
                     return None
         except (DecodeError, TypeError):  # TypeError: too few bytes for the shape.
             return None
-        _, _, route, rows = request = self._routed(form, request_id, inputs)
-        if len(contents) == 1 and not request_id:
-            if len(self._prefixes) >= _MAX_REMEMBERED:
-                self._prefixes.clear()
-            size = len(contents[0])
-            prefix = key + field_header(pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER, size)
-            self._prefixes[len(prefix) + size] = (prefix, form, route, rows[0].shape, rows[0].dtype)
+        request = self._routed(form, request_id, inputs)
+        if not (request_id or form.k_is_input):  # The route depends on the value of k.
+            if len(self._stencils) >= _MAX_REMEMBERED:
+                self._stencils.clear()
+            stencil = _Stencil(request, key, [len(content) for content in contents])
+            self._stencils[stencil.length] = stencil
         return request
