@@ -145,7 +145,8 @@ def _part_dtype(dtype: DType) -> DType:
 
 
 def lists_used(tensor: pb.Tensor) -> list[str]:
-    return [name for name in _LIST_DTYPES if getattr(tensor, name)]
+    """This copies any content, so it is for tensors that have none, or have been decoded."""
+    return [field.name for field, _ in tensor.ListFields() if field.name in _LIST_DTYPES]
 
 
 def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array:
@@ -183,9 +184,13 @@ def decode_reply(tensor: pb.Tensor, count: int) -> Array:
     return np.ndarray((count, *tensor.shape[:]), dtype, bytearray(tensor.content))
 
 
+@functools.lru_cache(1024)
+def _encoded_layout(dtype: DType, shape: Shape) -> bytes:
+    return pb.Tensor(dtype=CODES[dtype], shape=shape).SerializeToString()
+
+
 def encode_layout(tensor: pb.Tensor, dtype: DType, shape: Shape) -> None:
-    tensor.dtype = CODES[dtype]
-    tensor.shape.extend(shape)
+    tensor.MergeFromString(_encoded_layout(dtype, shape))  # Quicker than filling a repeated field.
 
 
 def encode_elements(tensor: pb.Tensor, arrays: Sequence[Array]) -> None:

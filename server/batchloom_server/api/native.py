@@ -9,7 +9,7 @@ import numpy as np
 from grpc import StatusCode
 
 from batchloom_proto import tensors
-from batchloom_proto.errors import invalid, quoted
+from batchloom_proto.errors import BatchloomError, invalid, quoted
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE
 from batchloom_server.api.messages import OpRequest, add_receipts, contents_of, is_low
@@ -79,12 +79,14 @@ class NativeApi:
 
     async def _run(self, kind: type[OpRequest], op_name: str, raw: bytes, rpc: Rpc) -> tuple[Task, bool]:
         gateway = self._gateway
-        with gateway.screening(op_name):
+        try:
             request = parse(kind, raw)
             op_name, fields, k = contents_of(request)
-        with gateway.screening(op_name):
             inputs = {name: tensors.decode(tensor, name) for name, tensor in fields.items()}
             low_priority = is_low(request.priority)
+        except BatchloomError as error:
+            gateway.count_unqueued(op_name, error.code)
+            raise
         as_list, queue = _uses_lists(fields.values()), request.batching_queue
         del request, fields  # The message holds another copy of the tensors.
         task = await gateway.call(
