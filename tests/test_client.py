@@ -1,14 +1,17 @@
 import asyncio
 import contextlib
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 
-from batchloom_client import AsyncClient, Client
+from batchloom_client import AsyncClient, BatchloomError, Client
 from batchloom_client.pacing import Pacer
 from tests.checks import assert_segment_max, assert_top_k, refused, scores
 from tests.servers import free_address, local_server, until
@@ -94,6 +97,36 @@ async def test_closing_ends_the_calls_in_flight(stream):
             with refused("CANCELLED", "closed"):
                 await call
         await until(server.is_at_rest)
+
+
+@pytest.fixture
+def no_cycle_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_closed_client_keeps_no_connection_and_no_input(no_cycle_collection, stream):
+    async def ask(client, x):
+        try:
+            await client.top_k(x, 1)
+        except BatchloomError as error:
+            return error.code.name
+
+    def connections_to(target):
+        port = int(target.rpartition(":")[2])
+        return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+    x = X.copy()
+    held = weakref.ref(x)
+    async with local_server(batch_timeout_micros=10**9) as server:
+        async with AsyncClient(server.target, stream=stream) as client:
+            call = await server.queue(ask(client, x))
+            assert connections_to(server.target)
+        assert await call == "CANCELLED"
+        del x
+        await until(lambda: not connections_to(server.target) and held() is None, 5)
 
 
 async def test_calls_made_across_a_crash_are_answered_by_the_next_server(launch):

@@ -67,6 +67,11 @@ def _current_traceparent() -> str:
     return carrier.get("traceparent", "")
 
 
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Connection:
     """Connects on first use, and then belongs to that event loop."""
 
@@ -132,7 +137,7 @@ class Connection:
                 link.cancel(call)
                 raise
             except BatchloomError as error:
-                failure = error
+                failure = error.with_traceback(None)  # Otherwise a cycle through this frame keeps the inputs.
             await self._back_off(failure, attempt, deadline)
             attempt += 1
 
@@ -178,7 +183,7 @@ class Connection:
                 )
             except BatchloomError as error:
                 may_have_run = is_sent and error.pushback_ms is None
-                failure = NoRetry(*error.args) if may_have_run and not is_repeatable else error
+                failure = NoRetry(*error.args) if may_have_run and not is_repeatable else error.with_traceback(None)
             await self._back_off(failure, attempt, deadline)
         raise AssertionError
 
@@ -197,10 +202,9 @@ class Connection:
         except grpc.aio.AioRpcError as error:
             failure = from_rpc_error(error)
         except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if not self._is_closed or (task is not None and task.cancelling()):
+            if not self._is_closed or _is_being_cancelled():
                 raise
-            raise errors.cancelled("the client was closed") from None
+            failure = errors.cancelled("the client was closed")
         # Nobody here cancelled it, so this is how a server that is stopping turned it away.
         is_turned_away = failure.code is StatusCode.CANCELLED and not self._is_closed
         # This is how a proxy says that it lost the server in the middle of a reply.

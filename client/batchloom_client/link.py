@@ -147,22 +147,24 @@ class Link:
                     self._wake()
                 del raw, response  # An idle link must not keep its last message.
             self._end = BatchloomError(StatusCode.UNAVAILABLE, "the server ended the stream")
+        except asyncio.CancelledError:
+            pass  # A cancelled task keeps its traceback, and with it the RPC.
         except grpc.aio.AioRpcError as error:
-            self._end = from_rpc_error(error)
+            end = from_rpc_error(error)
+            is_final = end.code in _FINAL_CODES
+            self._end = end if is_final else BatchloomError(StatusCode.UNAVAILABLE, end.message, end.pushback_ms)
         except Exception as error:
-            self._end = BatchloomError(StatusCode.INTERNAL, f"the server's reply could not be read: {error!r}")
+            self._end = BatchloomError(StatusCode.UNAVAILABLE, f"the server's reply could not be read: {error!r}")
         finally:
             self.is_open = False
-            self._rpc.cancel()
             if writer is not None:
                 writer.cancel()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self.is_open = False
-        end = self._end
-        if not task.cancelled() and end.code not in _FINAL_CODES:
-            end = BatchloomError(StatusCode.UNAVAILABLE, end.message, end.pushback_ms)
-        self._fail(list(self._pending), end)
+        self._rpc.cancel()
+        del self._rpc  # gRPC keeps a connection open, even a closed channel's, for as long as this object lives.
+        self._fail(list(self._pending), self._end)
         self._unsent.clear()
         if self._timer is not None:
             self._timer.cancel()
