@@ -15,7 +15,7 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from batchloom_client import Client
+from batchloom_client import BatchloomError, Client
 
 Matrix = NDArray[np.float64]
 WEIGHTS = np.random.default_rng(0).standard_normal((5, 3))
@@ -62,7 +62,10 @@ def batched_step(target: str, x: Matrix) -> tuple[Gradients, int]:
 def main(target: str) -> None:
     inputs = [np.random.default_rng(rows).standard_normal((rows, 5)) for rows in ROWS]
     with ProcessPoolExecutor(len(inputs), multiprocessing.get_context("spawn")) as pool:
-        results = list(pool.map(batched_step, [target] * len(inputs), inputs))
+        try:
+            results = list(pool.map(batched_step, [target] * len(inputs), inputs))
+        except BatchloomError as error:
+            raise click.ClickException(str(error)) from None
 
     alone = [backward(x, forward(x), loss_gradient(forward(x))) for x in inputs]
     for number, (x, (gradients, computed), expected) in enumerate(zip(inputs, results, alone)):
