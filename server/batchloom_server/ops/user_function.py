@@ -118,8 +118,10 @@ class UserFunction:
             returned = self._function(**inputs)
         except BaseException as error:
             raise FunctionError.of(error) from None
-        if not isinstance(returned, Mapping) or not returned or not all(isinstance(name, str) for name in returned):
+        if not isinstance(returned, Mapping):
             raise ContractError(f"returned a {type(returned).__name__}; it must return a dict of named arrays")
+        if not returned or not all(isinstance(name, str) for name in returned):
+            raise ContractError("returned a dict with no keys, or with a key that is not a string")
         outputs = {}
         for name, value in returned.items():
             try:
