@@ -114,6 +114,24 @@ async def test_a_bad_reference_is_refused(server, tensor, code):
         assert (await rpc.read()).replies[0].error.code == code
 
 
+@pytest.mark.parametrize("bad", [40, 2**63 - 1, 2**64 - 1])
+async def test_a_bad_offset_among_good_ones_fails_alone(server, bad):
+    x = scores(3, 4)
+    request = pb.TopKRequest(input=shared(pb.FLOAT32, [4], 32, 0, bad, 16, 0), k=1)
+    outcomes = {}
+    async with grpc.aio.insecure_channel(server.target) as channel:
+        rpc, region = await open_stream(channel)
+        region.write_bytes(x.tobytes())
+        await rpc.write(pb.StreamRequest(calls=[pb.Calls(tags=range(5), top_k=request)]))
+        while len(outcomes) < 5:
+            for replies in (await rpc.read()).replies:
+                if replies.HasField("error"):
+                    outcomes |= dict.fromkeys(replies.tags, "past the end" in replies.error.message)
+                else:
+                    outcomes |= zip(replies.tags, np.frombuffer(replies.outputs["values"].content, np.float32))
+    assert outcomes == {0: x[2].max(), 1: x[0].max(), 2: True, 3: x[1].max(), 4: x[0].max()}
+
+
 async def test_tampering_with_a_queued_request_harms_only_that_request(tmp_path):
     data, ids = scores(4, 3), np.array([0, 0, 1, 1], np.int64)
     request = pb.SegmentMaxRequest(segment_ids=shared(pb.INT64, [4], 0), data=shared(pb.FLOAT32, [4, 3], 32))

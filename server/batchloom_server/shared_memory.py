@@ -16,6 +16,7 @@ import numpy as np
 
 from batchloom_proto.errors import invalid
 from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_server.ops import kernels
 
 
 class Region:
@@ -35,6 +36,10 @@ class Region:
         if offset + out.nbytes >= 2**62 or os.preadv(self._descriptor, [out], offset) != out.nbytes:
             raise invalid(f"{field} needs {out.nbytes} bytes at offset {offset}, past the end of its shared memory")
 
+    def read_parts(self, out: Array, offsets: Sequence[int]) -> int:
+        """Like `read_into` for each equal part of `out`, but it stops at one that fails. Returns how many were read."""
+        return kernels.read_parts(self._descriptor, np.array(offsets, np.uint64).view(np.int64), out)
+
 
 class SharedRows:
     """The rows of several requests, each of which starts at its own offset in a region."""
@@ -49,7 +54,14 @@ class SharedRows:
         self._row_bytes = dtype.itemsize * math.prod(shape[1:])
 
     def read_into(self, out: Array, first_row: int) -> None:
+        (first, row), whole = divmod(first_row, self._rows_each), len(out) // self._rows_each
         filled = 0
+        if whole > 1 and not row:
+            offsets = self._offsets[first : first + whole]
+            filled = self._region.read_parts(out[: whole * self._rows_each], offsets) * self._rows_each
+        self._read_each(out, first_row, filled)
+
+    def _read_each(self, out: Array, first_row: int, filled: int) -> None:
         while filled < len(out):
             request, row = divmod(first_row + filled, self._rows_each)
             part = out[filled : filled + self._rows_each - row]
@@ -58,5 +70,5 @@ class SharedRows:
 
     def copy(self) -> Array:
         out = np.empty(self.shape, self.dtype)
-        self.read_into(out, 0)
+        self._read_each(out, 0, 0)  # This is on the loop, and the kernels may still be compiling.
         return out

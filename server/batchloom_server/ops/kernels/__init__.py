@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .layout import OUTPUT_SLACK_BYTES, encoding_of
 from .loader import library
 
-__all__ = ["segment_max", "top_k", "warm_up"]
+__all__ = ["read_parts", "segment_max", "top_k", "warm_up"]
 
 Array = NDArray[Any]
 
@@ -65,6 +65,17 @@ def segment_max(data: Array, ids: Array, bounds: Array, first_ids: Array) -> tup
     output = np.empty((total + OUTPUT_SLACK_BYTES // (columns * data.itemsize) + 1, columns), data.dtype)
     code.segment_max[data.itemsize](ids.itemsize, data, encoding, ids, bounds, first_ids, output, output_bounds)
     return output[:total], output_bounds
+
+
+def read_parts(descriptor: int, offsets: Array, out: Array) -> int:
+    """Fill equal parts of `out` from these offsets of a file, up to the first that falls short. Returns how many.
+
+    It gives up the GIL once for them all. Winning it back from a busy loop can take as long as reading a part does.
+    """
+    _check_vector("offsets", offsets, len(offsets), (_INT64,))
+    if not (out.flags.c_contiguous and out.flags.writeable) or out.dtype.hasobject or out.nbytes % len(offsets):
+        raise ValueError(f"out must be writable, contiguous numbers, in {len(offsets)} equal parts")
+    return library().read_parts(descriptor, offsets, out.nbytes // len(offsets), out)
 
 
 def warm_up() -> None:

@@ -40,6 +40,7 @@ class Library:
         array, number = ctypes.py_object, ctypes.c_int64
         self.count_top_k = self._bind("count_top_k", holding_gil, array, array)
         self.count_segments = self._bind("count_segments", holding_gil, number, *[array] * 4)
+        self.read_parts = self._bind("read_parts", without_gil, number, array, number, array)
         self.top_k = {size: self._bind(f"top_k_{size}", without_gil, *[array] * 5) for size in ELEMENT_BYTES}
         self.segment_max = {
             size: self._bind(f"segment_max_{size}", without_gil, number, *[array] * 7) for size in ELEMENT_BYTES

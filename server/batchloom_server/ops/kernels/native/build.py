@@ -16,7 +16,7 @@ from numba.core import codegen
 from ..loader import target_machine
 from .entry_points import ENTRY_POINTS
 
-_C_LIBRARY = {"malloc", "calloc", "free"}
+_C_LIBRARY = {"malloc", "calloc", "free", "pread"}
 
 
 def build(cpu: str, names: list[str]) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 
 from ..layout import ELEMENT_BYTES, Encoding
-from .machine import Pointer, advance, data_of, element_bytes, inlined, shape_of, view_as
+from .machine import Pointer, advance, data_of, element_bytes, inlined, pread, shape_of, view_as
 from .rows import Row
 from .segment_ids import Ids, id_at
 from .segment_max import VECTOR_BYTES, Batch, reduce_narrow_piece, reduce_wide_piece
@@ -59,6 +59,14 @@ def count_segments(
     return total
 
 
+def read_parts(descriptor: int, offsets: Pointer, part_bytes: int, out: Pointer) -> int:
+    """Returns how many parts were read before the first that could not be read whole."""
+    for part in range(shape_of(offsets)[0]):
+        if pread(descriptor, advance(data_of(out), part * part_bytes), part_bytes, _int64s(offsets)[part]) < part_bytes:
+            return part
+    return int(shape_of(offsets)[0])
+
+
 def _top_k_for(element: Any) -> Callable[..., int]:
     def entry(rows: Pointer, encoding: Pointer, ks: Pointer, values: Pointer, indices: Pointer) -> int:
         count, columns = shape_of(rows)[0], shape_of(rows)[1]
@@ -97,6 +105,7 @@ def _segment_max_for(element: Any) -> Callable[..., int]:
 ENTRY_POINTS: dict[str, Callable[..., int]] = {
     "count_top_k": count_top_k,
     "count_segments": count_segments,
+    "read_parts": read_parts,
     **{f"top_k_{size}": _top_k_for(types.Integer.from_bitwidth(8 * size)) for size in ELEMENT_BYTES},
     **{f"segment_max_{size}": _segment_max_for(types.Integer.from_bitwidth(8 * size)) for size in ELEMENT_BYTES},
 }

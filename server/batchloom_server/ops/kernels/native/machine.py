@@ -19,6 +19,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True, "no
 
 malloc = types.ExternalFunction("malloc", types.CPointer(types.int8)(types.intp))
 free = types.ExternalFunction("free", types.void(types.CPointer(types.int8)))
+pread = types.ExternalFunction("pread", types.intp(types.intc, types.CPointer(types.int8), types.intp, types.int64))
 
 
 def compiled(function: Function) -> Function:
