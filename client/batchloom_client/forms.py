@@ -11,12 +11,19 @@ from batchloom_proto import tensors
 from batchloom_proto.errors import invalid, quoted
 from batchloom_proto.tensors import Array, DType, Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
+from batchloom_proto.wire import field_header
 
 Priority = Literal["high", "low"]
 Kind = Literal["top_k", "segment_max", "call"]
 OpRequest = pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest
 
 _RESULTS: dict[Kind, type[Result]] = {"top_k": TopKResult, "segment_max": SegmentMaxResult, "call": CallResult}
+_REQUEST_FIELDS = {"top_k": pb.Calls.TOP_K_FIELD_NUMBER, "segment_max": pb.Calls.SEGMENT_MAX_FIELD_NUMBER}
+_INPUT_FIELDS = {
+    "input": pb.TopKRequest.INPUT_FIELD_NUMBER,
+    "data": pb.SegmentMaxRequest.DATA_FIELD_NUMBER,
+    "segment_ids": pb.SegmentMaxRequest.SEGMENT_IDS_FIELD_NUMBER,
+}
 _MAX_FORMS = 4096
 _forms: dict[tuple[Any, ...], "Form"] = {}
 
@@ -68,6 +75,23 @@ class Form:
         """Write the elements of some requests into a copy of the template."""
         for tensor, arrays in zip(self.tensors_in(calls), zip(*requests)):
             tensors.encode_elements(tensor, arrays)
+
+    def pieces(self, calls: pb.Calls, requests: Sequence[Sequence[Array]]) -> tuple[int, list[bytes | Array]]:
+        """The size and the pieces of `calls` as `fill` would leave it. Filling and encoding would copy more."""
+        if self.kind == "call" or self.has_strings:  # A map's entries do not merge, as the fields below do.
+            self.fill(calls, requests)
+            whole = calls.SerializeToString()
+            return len(whole), [whole]
+        pieces: list[bytes | Array] = []
+        size = 0
+        for name, arrays in zip(self.names, zip(*requests)):
+            nbytes = arrays[0].nbytes * len(arrays)
+            header = field_header(pb.Tensor.CONTENT_FIELD_NUMBER, nbytes)
+            header = field_header(_INPUT_FIELDS[name], len(header) + nbytes) + header
+            pieces += header, *arrays
+            size += len(header) + nbytes
+        head = calls.SerializeToString() + field_header(_REQUEST_FIELDS[self.kind], size)
+        return len(head) + size, [head, *pieces]
 
 
 def form_of(*key: Any) -> Form:

@@ -27,7 +27,7 @@ from batchloom_proto.deadlines import Deadlines
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array
 from batchloom_proto.v1 import batchloom_pb2 as pb
-from batchloom_proto.wire import SERVICE, SHARED_MEMORY_HEADER
+from batchloom_proto.wire import SERVICE, SHARED_MEMORY_HEADER, field_header
 
 _PATH = f"/{SERVICE}/Stream"
 _MESSAGE_BYTES = 2**19  # A message of this size is still in the cache each time gRPC copies it.
@@ -207,26 +207,29 @@ class Link:
         return is_full or not self._pacer.should_wait(self._in_flight, time.monotonic_ns())
 
     def _next_message(self) -> bytes:
-        message, self._notes, self._has_notes = self._notes, pb.StreamRequest(), False
+        pieces: list[bytes | Array] = []
         now = time.monotonic_ns()
         for (form, traceparent, is_shared), group in self._take_groups().items():
-            calls = message.calls.add()
+            calls = pb.Calls()
             calls.CopyFrom(form.template)
             calls.tags.extend([call.tag for call in group])
             calls.traceparent = traceparent
-            if len(message.calls) == 1:
+            if not pieces:
                 self._pacer.sent(group[0].tag, now)
             timeouts = [0 if call.deadline is None else max((call.deadline - now) // 1000, 1) for call in group]
             if any(timeouts):
                 calls.timeout_micros.extend(timeouts)
-            if not is_shared:
-                form.fill(calls, [call.arrays for call in group])
-                continue
-            start = 0
-            for tensor, array in zip(form.tensors_in(calls), group[0].arrays):
-                tensor.shared_offsets.extend([call.block[0] + start for call in group if call.block])
-                start += array.nbytes
-        return message.SerializeToString()
+            if is_shared:
+                start = 0
+                for tensor, array in zip(form.tensors_in(calls), group[0].arrays):
+                    tensor.shared_offsets.extend([call.block[0] + start for call in group if call.block])
+                    start += array.nbytes
+            size, entry = form.pieces(calls, [] if is_shared else [call.arrays for call in group])
+            pieces += field_header(pb.StreamRequest.CALLS_FIELD_NUMBER, size), *entry
+        if self._has_notes:
+            pieces.append(self._notes.SerializeToString())
+            self._notes, self._has_notes = pb.StreamRequest(), False
+        return b"".join(pieces)
 
     def _take_groups(self) -> dict[tuple[Form, str, bool], list[Call]]:
         """The calls for one message, grouped by what they have in common."""

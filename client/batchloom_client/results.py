@@ -1,5 +1,6 @@
 """What the clients return."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -76,7 +77,7 @@ class Result:
 class TopKResult(Result):
     __slots__ = ("indices", "values")
 
-    def __init__(self, values: Array, indices: Array, shared: Shared, position: int) -> None:
+    def __init__(self, position: int, values: Array, indices: Array, shared: Shared) -> None:
         self.values = values
         self.indices = indices
         self._shared = shared
@@ -84,8 +85,8 @@ class TopKResult(Result):
 
     @classmethod
     def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
-        values, indices = outputs["values"], outputs["indices"]
-        return [cls(values[position], indices[position], shared, position) for position in range(len(values))]
+        # The range ends it: running off the end of an array would cost an IndexError and its message.
+        return list(map(cls, range(len(shared.ids)), outputs["values"], outputs["indices"], itertools.repeat(shared)))
 
 
 class SegmentMaxResult(Result):

@@ -128,7 +128,12 @@ class Tally:
         due, ended = np.array(self._due, np.int64), np.array(self._ended, np.int64)
         self.latency_micros.add((ended - due) // 1000)
         self.replies_in_window += int((ended < self.end).sum())
-        self.batches.add(Counter(itertools.chain.from_iterable(self._receipts)))
+        receipts: Counter[Receipt] = Counter()
+        for own, alike in itertools.groupby(self._receipts):  # Neighbours share theirs, which are then hashed once.
+            count = len(list(alike))
+            for receipt in own:
+                receipts[receipt] += count
+        self.batches.add(receipts)
         if self.late:
             self.late_micros.add(np.array(self.late, np.int64) // 1000)
         self._due, self._ended, self._receipts, self.late = [], [], [], []

@@ -7,9 +7,10 @@ import numpy as np
 
 from batchloom_proto import tensors
 from batchloom_proto.compat import tensorflow_pb2 as pb
-from batchloom_proto.compat.wire import MAX_VARINTS, field_header, list_as_array
+from batchloom_proto.compat.wire import MAX_VARINTS, list_as_array
 from batchloom_proto.errors import invalid
 from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_proto.wire import field_header
 
 # For each DataType: the numpy type, its list, and the type of that list's elements.
 _TYPES: dict[int, tuple[DType, str, DType]] = {

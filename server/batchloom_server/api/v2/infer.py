@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat.v2 import SERVICE
-from batchloom_proto.compat.wire import field_header
 from batchloom_proto.errors import BatchloomError
+from batchloom_proto.wire import field_header
 from batchloom_server.api.outlet import Outlet
 from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, Unary
 from batchloom_server.api.v2.replies import Replier

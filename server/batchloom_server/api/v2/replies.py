@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
-from batchloom_proto.compat.wire import field_header
 from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_proto.wire import field_header
 from batchloom_server.api import models
 from batchloom_server.ops.base import Op, Outputs, Plan
 from batchloom_server.tasks import Run, Task

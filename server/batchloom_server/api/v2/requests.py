@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
-from batchloom_proto.compat.wire import field_header
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array
+from batchloom_proto.wire import field_header
 from batchloom_server.api import models
 from batchloom_server.api.rpc import parse
 from batchloom_server.api.v2.forms import Form
