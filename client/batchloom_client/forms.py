@@ -78,7 +78,7 @@ class Form:
 
     def pieces(self, calls: pb.Calls, requests: Sequence[Sequence[Array]]) -> tuple[int, list[bytes | Array]]:
         """The size and the pieces of `calls` as `fill` would leave it. Filling and encoding would copy more."""
-        if self.kind == "call" or self.has_strings:  # A map's entries do not merge, as the fields below do.
+        if self.kind == "call" or self.has_strings:  # Map entries do not merge, and strings are not content.
             self.fill(calls, requests)
             whole = calls.SerializeToString()
             return len(whole), [whole]
