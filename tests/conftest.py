@@ -1,34 +1,14 @@
-import functools
-
 import pytest
 
-from batchloom_server.envoy.launch import find_programs
-from batchloom_server.settings import SettingsError
 from tests.servers import ServerProcess
 
 pytest.register_assert_rewrite("tests.checks", "tests.golden")
 
 
 @pytest.fixture(scope="session")
-def envoy_extra():
-    """Skips where `--transport envoy` cannot run, as with a Python that has no shared library."""
-    try:
-        find_programs()
-    except SettingsError as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture(scope="session", params=["grpcio", "envoy"])
-def transport(request):
-    if request.param == "envoy":
-        request.getfixturevalue("envoy_extra")
-    return request.param
-
-
-@pytest.fixture(scope="session")
-def launch(transport):
-    """Starts a server process, on each transport in turn. Tests that use it see only what a user can."""
-    return functools.partial(ServerProcess, transport=transport)
+def launch():
+    """Starts a server process. Tests that use it see only what a user can."""
+    return ServerProcess
 
 
 @pytest.fixture(scope="session")

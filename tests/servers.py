@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchloom_client import AsyncClient
 from batchloom_server.app import running
-from batchloom_server.config import flag, load_settings
-from batchloom_server.observer import Observer
+from batchloom_server.engine.observer import Observer
+from batchloom_server.settings.sources import flag, load_settings
 
 ROOT = Path(__file__).parent.parent
 BATCHLOOM = [sys.executable, "-m", "batchloom_server"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from batchloom_client import BatchloomError
-from batchloom_server.batchers import IDLE_SECONDS
+from batchloom_server.engine.batchers import IDLE_SECONDS
 from tests import golden
 from tests.checks import assert_identical, refused, scores
 from tests.servers import ROOT, FakeClock, local_server, until

@@ -2,8 +2,8 @@
 
 import pytest
 
-from batchloom_server.config import load_settings
-from batchloom_server.settings import SettingsError
+from batchloom_server.settings.schema import SettingsError
+from batchloom_server.settings.sources import load_settings
 from tests.checks import refused, scores
 from tests.servers import local_server
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from batchloom_server.config import flag, load_settings, plain_fields
-from batchloom_server.settings import Settings, SettingsError
+from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.settings.sources import flag, load_settings, plain_fields
 from tests.servers import ROOT, run_batchloom
 
 CLEAN = 'listen = ["127.0.0.1:1"]\nallowed_batch_sizes = [2, 4]\nbatch_padding_policy = "BATCH_DOWN"\n'

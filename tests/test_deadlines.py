@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from batchloom_server.clock import Alarm, SystemClock
+from batchloom_server.engine.clock import Alarm, SystemClock
 from tests.checks import assert_top_k, refused, scores
 from tests.servers import FakeClock, local_server, until
 

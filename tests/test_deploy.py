@@ -11,8 +11,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchloom_server.cli import main
-from batchloom_server.config import load_settings
+from batchloom_server.cli.main import main
+from batchloom_server.settings.sources import load_settings
 from tests.servers import ROOT, ServerProcess, run_batchloom
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

@@ -8,9 +8,9 @@ import pytest
 import trustme
 
 from batchloom_client import AsyncClient, Client, Tls
-from batchloom_server.config import load_settings
-from batchloom_server.listeners import prepare
-from batchloom_server.settings import SettingsError
+from batchloom_server.settings.schema import SettingsError
+from batchloom_server.settings.sources import load_settings
+from batchloom_server.transports.listeners import prepare
 from tests.checks import assert_top_k, refused, scores
 from tests.servers import run_batchloom
 

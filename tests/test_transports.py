@@ -209,10 +209,8 @@ async def test_no_process_outlives_the_command(launch, number):
         await until(lambda: all(map(has_ended, descendants)))
 
 
-def test_an_op_that_cannot_load_ends_the_command_in_one_line(transport):
-    ran = run_batchloom(
-        "serve", "--transport", transport, "--listen", "127.0.0.1:0", "--op", "a=tests.functions:absent"
-    )
+def test_an_op_that_cannot_load_ends_the_command_in_one_line():
+    ran = run_batchloom("serve", "--listen", "127.0.0.1:0", "--op", "a=tests.functions:absent")
     assert ran.returncode == 1
     (line,) = ran.stderr.splitlines()
     assert line.startswith("Error: ") and "absent" in line

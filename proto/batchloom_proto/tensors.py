@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -40,6 +41,22 @@ _LIST_DTYPES = {
     "string_values": object,
 }
 _STRING_OVERHEAD_BYTES = 48  # The pointer and the header of a `bytes` object.
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Rows whose dimension 1 differs. Row i is the next `lengths[i]` entries of `values`."""
+
+    values: Array
+    lengths: Array
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.lengths), -1, *self.values.shape[1:])
 
 
 def dtype_name(dtype: DType) -> str:

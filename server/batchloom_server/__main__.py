@@ -1,3 +1,3 @@
-from batchloom_server.cli import main
+from batchloom_server.cli.main import main
 
 main(prog_name="batchloom")

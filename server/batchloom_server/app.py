@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from batchloom_server import listeners
 from batchloom_server.api.rpc import Methods
-from batchloom_server.clock import Clock, SystemClock
+from batchloom_server.engine.clock import Clock, SystemClock
 from batchloom_server.service import Service
-from batchloom_server.settings import Settings, SettingsError
-from batchloom_server.transport import GrpcTransport
+from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.transports import listeners
+from batchloom_server.transports.aio import GrpcTransport
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
     """Start metrics and tracing where they are asked for. Their libraries are imported only then."""
     if service.settings.tracing:
         try:
-            from batchloom_server.tracing import Tracing
+            from batchloom_server.telemetry.tracing import Tracing
         except ImportError:
             raise SettingsError("--tracing needs the tracing extra: pip install '.[tracing]'") from None
         tracing = Tracing(service.gateway.clock)
@@ -59,8 +59,8 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
         stack.callback(tracing.close)
     if http is None:
         return None
-    from batchloom_server.http_server import HttpServer
-    from batchloom_server.metrics import Metrics
+    from batchloom_server.telemetry.metrics import Metrics
+    from batchloom_server.transports.http_server import HttpServer
 
     metrics = Metrics(service)
     service.engine.observers.append(metrics)

@@ -22,15 +22,15 @@ from batchloom_server.api.stream import StreamApi
 from batchloom_server.api.tf_serving import TfServingApi
 from batchloom_server.api.v2.infer import InferApi
 from batchloom_server.api.v2.metadata import MetadataApi
-from batchloom_server.batchers import Batchers
+from batchloom_server.batching.budget import Budget
 from batchloom_server.batching.rendezvous import Rendezvous
-from batchloom_server.budget import Budget
-from batchloom_server.clock import Clock
-from batchloom_server.config import read_batching_parameters
-from batchloom_server.engine import Engine
-from batchloom_server.gateway import Gateway
-from batchloom_server.settings import Settings
-from batchloom_server.statistics import Statistics
+from batchloom_server.engine.batchers import Batchers
+from batchloom_server.engine.clock import Clock
+from batchloom_server.engine.core import Engine
+from batchloom_server.engine.gateway import Gateway
+from batchloom_server.settings.schema import Settings
+from batchloom_server.settings.sources import read_batching_parameters
+from batchloom_server.telemetry.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

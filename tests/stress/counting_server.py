@@ -4,9 +4,9 @@ import atexit
 import json
 from collections import Counter
 
-from batchloom_server.cli import main
-from batchloom_server.engine import Engine
-from batchloom_server.observer import Observer
+from batchloom_server.cli.main import main
+from batchloom_server.engine.core import Engine
+from batchloom_server.engine.observer import Observer
 
 
 class Ends(Observer):

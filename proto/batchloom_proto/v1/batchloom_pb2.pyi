@@ -101,6 +101,7 @@ class Tensor(_message.Message):
     BOOL_VALUES_FIELD_NUMBER: _builtins.int
     STRING_VALUES_FIELD_NUMBER: _builtins.int
     SHARED_OFFSETS_FIELD_NUMBER: _builtins.int
+    ROW_LENGTHS_FIELD_NUMBER: _builtins.int
     dtype: Global___DataType.ValueType
     content: _builtins.bytes
     """Little-endian elements of any type but STRING."""
@@ -126,6 +127,12 @@ class Tensor(_message.Message):
     def shared_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """On a stream with a shared-memory region: where each tag's little-endian elements start."""
 
+    @_builtins.property
+    def row_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For rows of different lengths, in an op's `pad` inputs and `unpad` outputs: the size of dimension 1 in each row.
+        `shape[1]` is then -1, the rows' elements follow each other with no padding, and a Calls entry has one tag.
+        """
+
     def __init__(
         self,
         *,
@@ -139,10 +146,11 @@ class Tensor(_message.Message):
         bool_values: _abc.Iterable[_builtins.bool] | None = ...,
         string_values: _abc.Iterable[_builtins.bytes] | None = ...,
         shared_offsets: _abc.Iterable[_builtins.int] | None = ...,
+        row_lengths: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bool_values", b"bool_values", "content", b"content", "double_values", b"double_values", "dtype", b"dtype", "float_values", b"float_values", "int_values", b"int_values", "shape", b"shape", "shared_offsets", b"shared_offsets", "string_values", b"string_values", "uint_values", b"uint_values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bool_values", b"bool_values", "content", b"content", "double_values", b"double_values", "dtype", b"dtype", "float_values", b"float_values", "int_values", b"int_values", "row_lengths", b"row_lengths", "shape", b"shape", "shared_offsets", b"shared_offsets", "string_values", b"string_values", "uint_values", b"uint_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,12 +195,22 @@ class Receipt(_message.Message):
     QUEUE_MICROS_FIELD_NUMBER: _builtins.int
     COMPUTE_MICROS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    TARGET_SIZE_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    PADDED_LENGTH_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     size: _builtins.int
     padded_size: _builtins.int
     queue_micros: _builtins.int
     compute_micros: _builtins.int
     reason: Global___Receipt.Reason.ValueType
+    target_size: _builtins.int
+    """The rows that a self-sizing op chose to put in this batch at most. Otherwise 0."""
+    length: _builtins.int
+    """Where rows have lengths (a string's bytes, or a padded dimension): their sum, and what it comes to when every row
+    is as long as the longest. Otherwise 0.
+    """
+    padded_length: _builtins.int
     def __init__(
         self,
         *,
@@ -202,10 +220,13 @@ class Receipt(_message.Message):
         queue_micros: _builtins.int = ...,
         compute_micros: _builtins.int = ...,
         reason: Global___Receipt.Reason.ValueType = ...,
+        target_size: _builtins.int = ...,
+        length: _builtins.int = ...,
+        padded_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "compute_micros", b"compute_micros", "padded_size", b"padded_size", "queue_micros", b"queue_micros", "reason", b"reason", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "compute_micros", b"compute_micros", "length", b"length", "padded_length", b"padded_length", "padded_size", b"padded_size", "queue_micros", b"queue_micros", "reason", b"reason", "size", b"size", "target_size", b"target_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -380,13 +401,20 @@ class CallRequest(_message.Message):
     K_FIELD_NUMBER: _builtins.int
     BATCHING_QUEUE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     op: _builtins.str
     k: _builtins.int
     """For an op that ends in TopK."""
     batching_queue: _builtins.str
     priority: Global___Priority.ValueType
     @_builtins.property
-    def inputs(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
+    def inputs(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]:
+        """A scalar is a parameter: the function gets it repeated for each row."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The function's outputs to return. By default all, or none if TopK or SegmentMax follows it: theirs always come."""
+
     def __init__(
         self,
         *,
@@ -395,10 +423,11 @@ class CallRequest(_message.Message):
         k: _builtins.int | None = ...,
         batching_queue: _builtins.str = ...,
         priority: Global___Priority.ValueType = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "k", b"k"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "batching_queue", b"batching_queue", "inputs", b"inputs", "k", b"k", "op", b"op", "priority", b"priority"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "batching_queue", b"batching_queue", "inputs", b"inputs", "k", b"k", "op", b"op", "outputs", b"outputs", "priority", b"priority"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015

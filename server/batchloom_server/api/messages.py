@@ -7,8 +7,8 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from batchloom_proto.errors import invalid
 from batchloom_proto.v1 import batchloom_pb2 as pb
+from batchloom_server.engine.tasks import Ride
 from batchloom_server.ops.base import check_input_names
-from batchloom_server.tasks import Ride
 
 OpRequest = pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest
 

@@ -8,9 +8,9 @@ from grpc import StatusCode
 from batchloom_proto.errors import BatchloomError, invalid, quoted, unavailable
 from batchloom_proto.tensors import DType, Shape, dtype_name
 from batchloom_server.api.rpc import M, Methods, Rpc, Unary, parse
-from batchloom_server.gateway import Gateway
+from batchloom_server.engine.gateway import Gateway
+from batchloom_server.engine.tasks import Task
 from batchloom_server.ops.base import Op
-from batchloom_server.tasks import Task
 
 VERSION = 1
 VERSION_NAMES = ("", str(VERSION))  # None given means the latest.

@@ -14,11 +14,11 @@ from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE
 from batchloom_server.api.messages import OpRequest, add_receipts, contents_of, is_low
 from batchloom_server.api.rpc import Methods, Rpc, Unary, deadline_of, parse
-from batchloom_server.batchers import Batchers, Scope
 from batchloom_server.batching.rendezvous import Rendezvous
-from batchloom_server.gateway import Gateway
-from batchloom_server.settings import Batching
-from batchloom_server.tasks import Task
+from batchloom_server.engine.batchers import Batchers, Scope
+from batchloom_server.engine.gateway import Gateway
+from batchloom_server.engine.tasks import Task
+from batchloom_server.settings.schema import Batching
 
 _MAX_NAME_LENGTH = 256
 _MAX_TIMEOUT_MICROS = 2**31 - 1

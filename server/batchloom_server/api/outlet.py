@@ -11,8 +11,8 @@ from grpc import StatusCode
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.api.rpc import Send
-from batchloom_server.engine import DRAINING, Engine
-from batchloom_server.tasks import Task
+from batchloom_server.engine.core import DRAINING, Engine
+from batchloom_server.engine.tasks import Task
 
 WINDOW_BYTES = 32 * 2**20
 """A stream is not read while its unanswered calls and unsent replies come to this much."""

@@ -16,9 +16,9 @@ from batchloom_server.api.messages import OpRequest, contents_of, is_low
 from batchloom_server.api.outlet import Outlet
 from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, parse
 from batchloom_server.batching.assembly import Rows
-from batchloom_server.gateway import Gateway, as_rows
-from batchloom_server.shared_memory import Region, SharedRows
-from batchloom_server.tasks import Pack, Task
+from batchloom_server.engine.gateway import Gateway, as_rows
+from batchloom_server.engine.tasks import Pack, Task
+from batchloom_server.transports.shared_memory import Region, SharedRows
 
 log = logging.getLogger(__name__)
 

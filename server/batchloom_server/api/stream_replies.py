@@ -8,7 +8,7 @@ from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array, Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_server.api.messages import add_receipts
-from batchloom_server.tasks import Task, request_ids
+from batchloom_server.engine.tasks import Task, request_ids
 
 _MESSAGE_BYTES = 2**20  # Replies are not packed past this, well under the 4 MiB that clients take by default.
 _REPLY_BYTES = 64  # Beside its outputs.

@@ -12,9 +12,9 @@ from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
 from batchloom_proto.tensors import Array
 from batchloom_server.api import models
 from batchloom_server.api.rpc import Methods, Rpc, Unary, deadline_of, parse
-from batchloom_server.gateway import Gateway, as_rows
+from batchloom_server.engine.gateway import Gateway, as_rows
+from batchloom_server.engine.tasks import Route, Task
 from batchloom_server.ops.base import Op, Outputs, Port
-from batchloom_server.tasks import Route, Task
 
 _PREDICTION = "tensorflow.serving.PredictionService"
 _MODELS = "tensorflow.serving.ModelService"

@@ -11,8 +11,8 @@ from grpc import StatusCode
 from batchloom_proto.deadlines import Deadlines
 from batchloom_proto.errors import BatchloomError, expired, invalid, too_large, unavailable
 from batchloom_proto.tensors import Array, DType, Shape, dtype_name, memory_bytes
-from batchloom_server.budget import Budget
-from batchloom_server.clock import Alarm, Clock
+from batchloom_server.batching.budget import Budget
+from batchloom_server.engine.clock import Alarm, Clock
 
 _ENTRY_BYTES = 512  # What an id costs to keep, beside its slice.
 

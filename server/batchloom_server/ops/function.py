@@ -28,7 +28,7 @@ from batchloom_server.ops.base import (
 )
 from batchloom_server.ops.process_pool import NoProcess, ProcessDied, ProcessPool
 from batchloom_server.ops.user_function import ContractError, Description, FunctionError, Source, UserFunction
-from batchloom_server.settings import OpSettings, SettingsError
+from batchloom_server.settings.schema import OpSettings, SettingsError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from batchloom_proto.compat import v2
 from batchloom_proto.errors import invalid, quoted
 from batchloom_server.api import models
 from batchloom_server.api.v2.replies import Replier
-from batchloom_server.gateway import Gateway
+from batchloom_server.engine.gateway import Gateway
 
 PRIORITY_LEVELS = 2
 

@@ -13,9 +13,9 @@ from batchloom_server.api.outlet import Outlet
 from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, Unary
 from batchloom_server.api.v2.replies import Replier
 from batchloom_server.api.v2.requests import Reader, identify
-from batchloom_server.gateway import Gateway
-from batchloom_server.tasks import Pack, Task
-from batchloom_server.workers import as_status
+from batchloom_server.engine.gateway import Gateway
+from batchloom_server.engine.tasks import Pack, Task
+from batchloom_server.engine.workers import as_status
 
 _INFER_RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 _IS_FINAL = pb.ModelInferResponse(

@@ -10,9 +10,9 @@ from batchloom_proto.compat import v2
 from batchloom_server.api import models
 from batchloom_server.api.rpc import Methods
 from batchloom_server.api.v2.forms import PRIORITY_LEVELS
-from batchloom_server.gateway import Gateway
+from batchloom_server.engine.gateway import Gateway
 from batchloom_server.ops.base import Port
-from batchloom_server.statistics import Statistics
+from batchloom_server.telemetry.statistics import Statistics
 
 _NAME = "batchloom"
 _UNSUPPORTED = {

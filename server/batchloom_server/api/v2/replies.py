@@ -8,8 +8,8 @@ from batchloom_proto.compat import v2
 from batchloom_proto.tensors import Array, DType, Shape
 from batchloom_proto.wire import field_header
 from batchloom_server.api import models
+from batchloom_server.engine.tasks import Run, Task
 from batchloom_server.ops.base import Op, Outputs, Plan
-from batchloom_server.tasks import Run, Task
 
 _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER

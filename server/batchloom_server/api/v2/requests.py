@@ -19,8 +19,8 @@ from batchloom_server.api import models
 from batchloom_server.api.rpc import parse
 from batchloom_server.api.v2.forms import Form
 from batchloom_server.batching.assembly import Rows
-from batchloom_server.gateway import Gateway, as_rows
-from batchloom_server.tasks import Route
+from batchloom_server.engine.gateway import Gateway, as_rows
+from batchloom_server.engine.tasks import Route
 
 _MAX_REMEMBERED = 1024
 _MAX_KEY_BYTES = 2048

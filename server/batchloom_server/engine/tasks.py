@@ -11,8 +11,8 @@ import numpy as np
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.batching.assembly import Rows
 from batchloom_server.batching.scheduler import Queue, Reason
+from batchloom_server.engine.workers import Workers
 from batchloom_server.ops.base import Outputs, Plan
-from batchloom_server.workers import Workers
 
 
 @dataclass(slots=True, eq=False)

@@ -16,14 +16,14 @@ from grpc import StatusCode
 from batchloom_proto import errors
 from batchloom_proto.deadlines import Deadlines
 from batchloom_proto.errors import BatchloomError
+from batchloom_server.batching.budget import Budget
 from batchloom_server.batching.scheduler import Departure, Reason, Scheduler
-from batchloom_server.budget import Budget
-from batchloom_server.clock import Alarm, Clock
-from batchloom_server.costs import BatchCosts
-from batchloom_server.observer import Observer
+from batchloom_server.engine.clock import Alarm, Clock
+from batchloom_server.engine.costs import BatchCosts
+from batchloom_server.engine.observer import Observer
+from batchloom_server.engine.tasks import Pack, Ride, Run, Task
+from batchloom_server.engine.workers import Workers, as_status, assemble, execute
 from batchloom_server.ops.base import Outcome, Outputs
-from batchloom_server.tasks import Pack, Ride, Run, Task
-from batchloom_server.workers import Workers, as_status, assemble, execute
 
 log = logging.getLogger(__name__)
 

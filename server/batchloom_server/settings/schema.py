@@ -79,6 +79,10 @@ class OpSettings(Batching, frozen=True, kw_only=True):
     workers: Literal["thread", "process"] = "thread"
     time_limit_seconds: PositiveSeconds | None = None
     side_effects: bool = False
+    args: dict[str, Any] = field(default_factory=dict)
+    self_sizing: bool | None = None
+    pad: dict[str, bool | int | float | str] = field(default_factory=dict)
+    unpad: tuple[Text, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,15 +93,15 @@ class OpSettings(Batching, frozen=True, kw_only=True):
         if self.time_limit_seconds and self.workers == "thread":
             raise SettingsError('time_limit_seconds needs workers = "process", since a thread cannot be stopped')
 
+    @property
+    def sizes_itself(self) -> bool:
+        return self.row_limit is None if self.self_sizing is None else self.self_sizing
+
 
 class Settings(Batching, frozen=True, kw_only=True):
     listen: Annotated[tuple[Text, ...], Meta(min_length=1), _help("HOST:PORT or unix:PATH. Repeatable.")] = (
         DEFAULT_ADDRESS,
     )
-    transport: Annotated[
-        Literal["grpcio", "envoy"],
-        _help("What speaks gRPC. envoy is faster on unary calls, and needs batchloom[envoy]."),
-    ] = "grpcio"
     http_listen: Annotated[Text | None, _help("HOST:PORT for /metrics, /livez and /readyz.")] = None
     # Protocol Buffers stop at 2 GiB.
     max_message_bytes: Annotated[

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from batchloom_server.listeners import TcpAddress
 from batchloom_server.service import Service
+from batchloom_server.transports.listeners import TcpAddress
 
 T = TypeVar("T")
 

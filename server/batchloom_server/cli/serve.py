@@ -9,9 +9,9 @@ import msgspec.inspect
 import uvloop
 
 from batchloom_proto.tuning import tune
-from batchloom_server import logs
-from batchloom_server.config import flag, load_settings, plain_fields, type_of
-from batchloom_server.settings import Settings, SettingsError
+from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.settings.sources import flag, load_settings, plain_fields, type_of
+from batchloom_server.telemetry import logs
 
 
 def _options() -> Iterator[click.Parameter]:
@@ -44,10 +44,6 @@ def serve(**flags: Any) -> None:
         settings = load_settings({name: value for name, value in flags.items() if value not in (None, ())}, os.environ)
         logs.configure_logging(settings)
         tune()
-        if settings.transport == "envoy":
-            from batchloom_server.envoy.launch import become_envoy
-
-            become_envoy(settings)
         from batchloom_server import app
 
         uvloop.run(app.serve(settings))

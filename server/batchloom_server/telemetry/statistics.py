@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from batchloom_server.clock import Clock
-from batchloom_server.observer import Observer
-from batchloom_server.tasks import Run, Task
+from batchloom_server.engine.clock import Clock
+from batchloom_server.engine.observer import Observer
+from batchloom_server.engine.tasks import Run, Task
 
 _MAX_BATCH_SIZES = 1024
 _arrived = operator.attrgetter("arrived")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
-from batchloom_server.tasks import Run, Task
+from batchloom_server.engine.tasks import Run, Task
 
 
 class Observer:

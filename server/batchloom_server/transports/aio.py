@@ -9,9 +9,9 @@ import grpc
 
 from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER
 from batchloom_server.api.rpc import Methods, Streaming, Unary
-from batchloom_server.listeners import Address, TcpAddress, UnixAddress
-from batchloom_server.settings import Settings, SettingsError
-from batchloom_server.workers import as_status
+from batchloom_server.engine.workers import as_status
+from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.transports.listeners import Address, TcpAddress, UnixAddress
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 

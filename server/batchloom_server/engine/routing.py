@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from batchloom_proto.errors import invalid, too_large
 from batchloom_server.batching.scheduler import Queue, Slots
+from batchloom_server.engine.tasks import Route
+from batchloom_server.engine.workers import Workers
 from batchloom_server.ops.base import Plan
-from batchloom_server.settings import MIB, Batching, Settings
-from batchloom_server.tasks import Route
-from batchloom_server.workers import Workers
+from batchloom_server.settings.schema import MIB, Batching, Settings
 
 # Throughput is flat from about 2 MiB until a batch outgrows the cache. This is the least with which a lane's ten
 # batches hold 1,000 rows of 50,257 float32s.

@@ -2,7 +2,7 @@
 
 import logging
 
-from batchloom_server.settings import Settings
+from batchloom_server.settings.schema import Settings
 
 
 def configure_logging(settings: Settings) -> None:

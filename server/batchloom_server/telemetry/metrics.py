@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from batchloom_server.observer import Observer
+from batchloom_server.engine.observer import Observer
+from batchloom_server.engine.tasks import Run, Task
 from batchloom_server.service import Service
-from batchloom_server.tasks import Run, Task
 
 _ROW_BUCKETS = [2**power for power in range(17)]
 _SECOND_BUCKETS = [round(step * 10.0**power, 5) for power in range(-5, 2) for step in (1, 2, 5)]

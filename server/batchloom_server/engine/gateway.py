@@ -13,16 +13,16 @@ from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
 from batchloom_proto.tensors import Array, DType, Shape, memory_bytes
 from batchloom_server.batching.assembly import Rows
 from batchloom_server.batching.scheduler import Slots
-from batchloom_server.clock import Clock
-from batchloom_server.engine import Engine
+from batchloom_server.engine.clock import Clock
+from batchloom_server.engine.core import Engine
+from batchloom_server.engine.routing import Destination
+from batchloom_server.engine.tasks import Pack, Route, Task
+from batchloom_server.engine.workers import Workers
 from batchloom_server.ops.base import Op, Spec
 from batchloom_server.ops.function import FunctionOp
 from batchloom_server.ops.segment_max import SegmentMax
 from batchloom_server.ops.top_k import TopK
-from batchloom_server.routing import Destination
-from batchloom_server.settings import Settings
-from batchloom_server.tasks import Pack, Route, Task
-from batchloom_server.workers import Workers
+from batchloom_server.settings.schema import Settings
 
 NamedSpecs = tuple[tuple[str, DType, Shape], ...]
 

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from batchloom_proto.errors import invalid, quoted, unavailable
 from batchloom_proto.tensors import Array, memory_bytes
 from batchloom_server.batching.scheduler import Slots
-from batchloom_server.clock import Alarm
-from batchloom_server.config import checked
-from batchloom_server.gateway import Gateway, as_rows
+from batchloom_server.engine.clock import Alarm
+from batchloom_server.engine.gateway import Gateway, as_rows
+from batchloom_server.engine.routing import Destination
+from batchloom_server.engine.tasks import Task
 from batchloom_server.ops.base import Spec
 from batchloom_server.ops.batch import BatchOp
-from batchloom_server.routing import Destination
-from batchloom_server.settings import Batching, SettingsError, inheriting
-from batchloom_server.tasks import Task
+from batchloom_server.settings.schema import Batching, SettingsError, inheriting
+from batchloom_server.settings.sources import checked
 
 IDLE_SECONDS = 60
 _MAX_TENSORS = 1024

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from batchloom_client import AsyncClient, Receipt, Result, reference
-from batchloom_server.config import load_settings
+from batchloom_server.settings.sources import load_settings
 
 _SETTINGS = {"listen": "127.0.0.1:0", "allowed_batch_sizes": "4,8,16", "batch_timeout_micros": 5000}
 _TOP_K_ROWS = (1, 3, 2, 7, 5, 1, 21, 2)

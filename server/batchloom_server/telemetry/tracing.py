@@ -11,9 +11,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from batchloom_server.clock import Clock
-from batchloom_server.observer import Observer
-from batchloom_server.tasks import Run, Task
+from batchloom_server.engine.clock import Clock
+from batchloom_server.engine.observer import Observer
+from batchloom_server.engine.tasks import Run, Task
 
 
 class Tracing(Observer):

@@ -6,7 +6,7 @@ from google.protobuf import text_format
 
 from batchloom_proto.compat.tensorflow_serving_pb2 import BatchingParameters
 from batchloom_proto.errors import quoted
-from batchloom_server.settings import SettingsError
+from batchloom_server.settings.schema import SettingsError
 
 _TF_MAX_BATCH_SIZE = 1000
 _SAME_MEANING = ("batch_timeout_micros", "max_enqueued_batches", "num_batch_threads")

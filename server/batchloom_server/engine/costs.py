@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from batchloom_server.tasks import Pack, Run, Task
+from batchloom_server.engine.tasks import Pack, Run, Task
 
 _MAX_SIGNATURES = 4096
 _URGENT_MEMORY = 10**9

@@ -5,9 +5,9 @@ import importlib
 import click
 
 _COMMANDS = {
-    "serve": "batchloom_server.commands.serve",
-    "demo": "batchloom_server.commands.demo",
-    "health": "batchloom_server.commands.health",
+    "serve": "batchloom_server.cli.serve",
+    "demo": "batchloom_server.cli.demo",
+    "health": "batchloom_server.cli.health",
     "load": "batchloom_client.load.command",
 }
 

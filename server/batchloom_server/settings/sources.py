@@ -14,8 +14,8 @@ import msgspec
 import msgspec.inspect
 
 from batchloom_proto.errors import quoted
-from batchloom_server import batching_parameters
-from batchloom_server.settings import Batching, OpSettings, Settings, SettingsError, inheriting
+from batchloom_server.settings import tf_serving
+from batchloom_server.settings.schema import Batching, OpSettings, Settings, SettingsError, inheriting
 
 ENV_PREFIX = "BATCHLOOM_"
 _TABLES = ("queues", "ops")
@@ -99,7 +99,7 @@ def _read_toml(path: str) -> dict[str, Any]:
 
 def read_batching_parameters(path: str) -> tuple[Batching, dict[str, str]]:
     """A TensorFlow Serving batching file's settings, and its fields that have no effect here, each with why."""
-    given, unapplied = batching_parameters.translate(read_text(path), path)
+    given, unapplied = tf_serving.translate(read_text(path), path)
     try:
         return Batching(**checked(Batching, given)), unapplied
     except SettingsError as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from batchloom_proto.errors import quoted
-from batchloom_server.settings import Settings, SettingsError
+from batchloom_server.settings.schema import Settings, SettingsError
 
 
 @dataclass(frozen=True)
