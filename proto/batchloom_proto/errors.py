@@ -1,5 +1,7 @@
 """The one error type, raised inside the server and again by the clients."""
 
+import bisect
+import itertools
 import reprlib
 from typing import Any
 
@@ -9,6 +11,8 @@ _CODES = {code.value[0]: code for code in StatusCode}
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 100
 _brief.maxlist = _brief.maxtuple = 32
+# gRPC starts to drop a status at 8 KiB of metadata. This leaves room for the words around a message, and for a proxy's.
+_MAX_MESSAGE_BYTES = 4096
 
 
 class BatchloomError(Exception):
@@ -38,6 +42,15 @@ def status_code(number: int) -> StatusCode:
 def quoted(value: Any) -> str:
     """A caller's value, escaped and shortened so that it is safe in a status header or a log line."""
     return _brief.repr(value)
+
+
+def quoted_message(text: str) -> str:
+    """An exception's message, with what is not printable escaped. It is whole unless it would not fit in a status."""
+    shown = [each if each.isprintable() else repr(each)[1:-1] for each in text[:_MAX_MESSAGE_BYTES]]
+    # In a status header, "%" and each byte that is not ASCII take three.
+    sizes = (len(each) if each.isascii() and each != "%" else 3 * len(each.encode()) for each in shown)
+    kept = bisect.bisect_right(list(itertools.accumulate(sizes)), _MAX_MESSAGE_BYTES)
+    return "".join(shown[:kept]) + (f"... ({len(text) - kept} more characters)" if kept < len(text) else "")
 
 
 def invalid(message: str) -> BatchloomError:

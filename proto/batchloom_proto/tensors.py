@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,13 +59,24 @@ class Ragged:
     def shape(self) -> Shape:
         return (len(self.lengths), -1, *self.values.shape[1:])
 
+    def rows(self) -> list[Array]:
+        """Views of `values`."""
+        ends = self.lengths.cumsum().tolist()
+        return [self.values[start:end] for start, end in zip([0, *ends], ends)]
+
+
+def is_ragged(shape: Shape) -> bool:
+    return shape[1:2] == (-1,)
+
 
 def dtype_name(dtype: DType) -> str:
     return "string" if dtype == STRING else dtype.name
 
 
-def memory_bytes(array: Array) -> int:
+def memory_bytes(array: Array | Ragged) -> int:
     """Like `nbytes`, but counting the strings that an object array points to."""
+    if isinstance(array, Ragged):
+        return memory_bytes(array.values) + array.lengths.nbytes
     if array.dtype.hasobject:
         return sum(map(len, array.flat)) + array.size * _STRING_OVERHEAD_BYTES
     return array.nbytes
@@ -78,14 +90,28 @@ def _as_strings(array: Array, field: str) -> Array:
     return np.array(list(map(bytes, strings)), object).reshape(array.shape)
 
 
+def _as_array(value: Any) -> Array:
+    torch = sys.modules.get("torch")  # Whoever holds a PyTorch tensor has imported it.
+    if torch and isinstance(value, torch.Tensor):
+        if value.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it.
+            return _as_array(value.detach().view(torch.int16)).view(BFLOAT16)
+        return np.asarray(value.numpy(force=True))
+    first = value
+    for _ in range(MAX_RANK):
+        if not (isinstance(first, list | tuple) and first):
+            break
+        first = first[0]
+    # numpy's own string types drop trailing zero bytes, and give every string the room of the longest.
+    array = np.asarray(value, object if isinstance(first, str | bytes) else None)
+    return np.asarray(value, object) if array.dtype.kind in "SU" and not isinstance(value, np.ndarray) else array
+
+
 def canonical(value: Any, field: str) -> Array:
-    """Anything that numpy can view, as a C-contiguous array in native byte order that a Tensor can carry."""
+    """A PyTorch tensor or anything that numpy can view, as a C-contiguous, native-order array that a Tensor carries."""
     if type(value) is np.ndarray and value.dtype in _FIXED_SIZE_DTYPES and value.flags.c_contiguous:
         return value
     try:
-        array = np.asarray(value)
-        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
-            array = np.asarray(value, object)  # numpy's own string types drop trailing zero bytes.
+        array = _as_array(value)
     except Exception as error:
         raise invalid(f"{field} cannot be read as an array: {error}") from None
     if array.dtype.kind in "OSUT":
@@ -120,11 +146,28 @@ def _layout(code: int, shape: Shape, field: str) -> tuple[DType, Shape, int]:
     return DTYPES[code], shape, checked_size(shape, field)
 
 
+def _row_lengths(tensor: pb.Tensor, shape: Shape, field: str) -> tuple[Array, Shape]:
+    """A ragged tensor's lengths, and the shape of its values."""
+    count = len(tensor.row_lengths)
+    if not is_ragged(shape) or count != shape[0]:
+        rule = "dimensions must not be negative, except that with a length for each row, dimension 1 is -1"
+        raise invalid(f"{field} has shape {list(shape)} and {count} row_lengths; {rule}")
+    lengths = np.fromiter(tensor.row_lengths, np.int64, count)
+    if count and lengths.min() < 0:
+        raise invalid(f"{field} has {lengths.min()} among its row_lengths; they must not be negative")
+    # A sum of floats cannot wrap round, and is exact for any total that `checked_size` lets through.
+    return lengths, (int(lengths.sum(dtype=np.float64)), *shape[2:])
+
+
 def layout(tensor: pb.Tensor, field: str) -> tuple[DType, Shape, int]:
-    """A tensor's dtype, shape and element count, without touching its elements."""
-    shape = tensor.shape
-    _check_rank(len(shape), field)
-    return _layout(tensor.dtype, tuple(shape[:]), field)
+    """A tensor's dtype, shape and element count, without touching its elements. A ragged one is (rows, -1, ...)."""
+    extents = tensor.shape
+    _check_rank(len(extents), field)
+    shape = tuple(extents[:])
+    if is_ragged(shape) or tensor.row_lengths:
+        dtype, _, size = _layout(tensor.dtype, _row_lengths(tensor, shape, field)[1], field)
+        return dtype, shape, size
+    return _layout(tensor.dtype, shape, field)
 
 
 def from_bytes(content: bytes, dtype: DType, shape: Shape, field: str, count: int = 1) -> Array:
@@ -166,13 +209,24 @@ def lists_used(tensor: pb.Tensor) -> list[str]:
     return [field.name for field, _ in tensor.ListFields() if field.name in _LIST_DTYPES]
 
 
-def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array:
-    """The tensors of `count` requests, as one array of shape [count, *shape]."""
-    dtype, shape, size = layout(tensor, field)
+def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array | Ragged:
+    """The tensors of `count` requests, as one array of shape [count, *shape], or one request's Ragged."""
+    dtype, shape, _ = layout(tensor, field)
+    if not is_ragged(shape):
+        return _elements(tensor, dtype, shape, field, count)
+    if count > 1:
+        raise invalid(f"{field} has row_lengths and {count} tags; rows of different lengths take one tag an entry")
+    lengths, shape = _row_lengths(tensor, shape, field)
+    return Ragged(_elements(tensor, dtype, shape, field, 1, has_lengths=bool(len(lengths)))[0], lengths)
+
+
+def _elements(
+    tensor: pb.Tensor, dtype: DType, shape: Shape, field: str, count: int, has_lengths: bool = False
+) -> Array:
     content = tensor.content
-    # With the content gone, anything left beside the dtype and shape shows in the field count, at little cost.
+    # With the content gone, anything left beside the layout shows in the field count, at little cost.
     tensor.ClearField("content")
-    if len(tensor.ListFields()) == 1 + bool(shape) and not dtype.hasobject:
+    if len(tensor.ListFields()) == 1 + bool(shape) + has_lengths and not dtype.hasobject:
         return from_bytes(content, dtype, shape, field, count)
     if tensor.shared_offsets:
         raise invalid(f"{field} has shared_offsets, which need a stream with a shared-memory region")
@@ -181,7 +235,7 @@ def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array:
     if len(used) > 1 or used[0] not in accepted:
         raise invalid(f"{field} is {dtype_name(dtype)} and sets {' and '.join(used)}; set only {accepted[0]}")
     listed = getattr(tensor, used[0])
-    needed = count * size * (2 if dtype.kind == "c" else 1)
+    needed = count * math.prod(shape) * (2 if dtype.kind == "c" else 1)
     if len(listed) != needed:
         raise invalid(f"{field} has {len(listed)} {used[0]}, but shape {list(shape)} needs {needed}")
     values: Array = np.array(listed[:], _LIST_DTYPES[used[0]])
@@ -189,16 +243,20 @@ def decode_packed(tensor: pb.Tensor, field: str, count: int) -> Array:
 
 
 def decode(tensor: pb.Tensor, field: str) -> Array:
-    """The tensor as an array, which may be read-only. Takes the content out of `tensor`."""
-    return decode_packed(tensor, field, 1)[0, ...]
+    """The tensor as an array, which may be read-only. Takes the content out of `tensor`. It must not be ragged."""
+    dtype, shape, _ = layout(tensor, field)
+    if is_ragged(shape):
+        raise invalid(f"{field} has row_lengths, which only the `pad` inputs of an op may have")
+    return _elements(tensor, dtype, shape, field, 1)[0, ...]
 
 
-def decode_reply(tensor: pb.Tensor, count: int) -> Array:
+def decode_reply(tensor: pb.Tensor, count: int) -> Array | Ragged:
     """Like `decode_packed`, for what the server sent: writable, and without the checks that numpy makes anyway."""
-    dtype = DTYPES[tensor.dtype]
-    if dtype.hasobject:
-        return decode_packed(tensor, "an output", count)
-    return np.ndarray((count, *tensor.shape[:]), dtype, bytearray(tensor.content))
+    dtype, shape = DTYPES[tensor.dtype], tensor.shape[:]
+    if not (dtype.hasobject or -1 in shape):
+        return np.ndarray((count, *shape), dtype, bytearray(tensor.content))
+    decoded = decode_packed(tensor, "an output", count)
+    return Ragged(decoded.values.copy(), decoded.lengths) if isinstance(decoded, Ragged) else decoded
 
 
 @functools.lru_cache(1024)
@@ -219,9 +277,12 @@ def encode_elements(tensor: pb.Tensor, arrays: Sequence[Array]) -> None:
         tensor.content = b"".join(arrays)
 
 
-def encode(tensor: pb.Tensor, array: Array, *, as_list: bool = False) -> None:
+def encode(tensor: pb.Tensor, array: Array | Ragged, *, as_list: bool = False) -> None:
     """Fill an empty `tensor` from a C-contiguous array, as bytes or as the value list for its dtype."""
     encode_layout(tensor, array.dtype, array.shape)
+    if isinstance(array, Ragged):
+        tensor.row_lengths.extend(array.lengths.tolist())
+        array = array.values
     if as_list:
         name = _list_fields(array.dtype)[0]
         getattr(tensor, name).extend(array.ravel().view(_part_dtype(array.dtype)).astype(_LIST_DTYPES[name]).tolist())
