@@ -20,7 +20,7 @@ SPLITTING = """\
 max_batch_size { value: 128 }
 enable_large_batch_splitting { value: true }
 max_execution_batch_size { value: 4 }
-allowed_batch_sizes: [2, 4]
+allowed_batch_sizes: [2, 4, 128]
 thread_pool_name { value: "pool" }
 pad_variable_length_inputs: true
 """
@@ -56,6 +56,15 @@ async def test_splitting_uses_the_execution_size_and_the_rest_is_named(saved, ca
     assert [receipt.padded_size for receipt in top.receipts] == [4, 4, 2]
     for field in ("max_batch_size as a limit on one request", "thread_pool_name", "pad_variable_length_inputs"):
         assert f"{field} is not applied" in caplog.text
+    assert "`pad`" in caplog.text and "`unpad`" in caplog.text
+
+
+@pytest.mark.parametrize(("execution", "allowed"), [(32, [8, 32, 64]), (32, [8, 32]), (24, [8, 32, 64])])
+def test_only_the_sizes_that_a_split_batch_can_be_padded_to_are_kept(saved, execution, allowed):
+    text = f"""max_batch_size {{ value: 64 }} enable_large_batch_splitting {{ value: true }}
+        max_execution_batch_size {{ value: {execution} }} allowed_batch_sizes: {allowed}"""
+    settings = load_settings(saved(text))
+    assert (settings.row_limit, settings.allowed_batch_sizes) == (32, (8, 32))
 
 
 def test_every_other_source_can_name_it_and_overrides_it(saved, tmp_path):

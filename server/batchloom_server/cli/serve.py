@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 import click
-import msgspec.inspect
+import msgspec
 import uvloop
 
 from batchloom_proto.tuning import tune
-from batchloom_server.settings.schema import Settings, SettingsError
-from batchloom_server.settings.sources import flag, load_settings, plain_fields, type_of
+from batchloom_server.settings.schema import Settings, SettingsError, flag
+from batchloom_server.settings.sources import load_settings, plain_fields
+from batchloom_server.settings.values import choices_of
 from batchloom_server.telemetry import logs
 
 
@@ -23,14 +24,13 @@ def _options() -> Iterator[click.Parameter]:
         help="Serve your own function. Repeatable.",
     )
     for name, field in plain_fields(Settings).items():
-        meaning, info, default = get_args(field.type)[-1].description, type_of(field), field.default
+        meaning, default = get_args(field.type)[-1].description, field.default
         if isinstance(default, bool):
             yield click.Option([f"{flag(name)}/{flag('no_' + name)}"], default=None, help=meaning)
             continue
-        if default not in (None, ()):
+        if default not in (None, (), msgspec.NODEFAULT):
             meaning += f" Default: {default[0] if isinstance(default, tuple) else default}."
-        is_choice = isinstance(info, msgspec.inspect.LiteralType)
-        metavar = "|".join(map(str, getattr(info, "values", ()))) if is_choice else "VALUE"
+        metavar = "|".join(choices_of(field)) or "VALUE"
         yield click.Option([flag(name)], multiple=isinstance(default, tuple), metavar=metavar, help=meaning)
 
 

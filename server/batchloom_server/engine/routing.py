@@ -31,7 +31,7 @@ class Destination:
             (workers.slots, share) if share else (workers.slots,),
             batching.allowed_batch_sizes,
             batching.batch_timeout_micros,
-            batching.max_enqueued_batches,
+            batching.max_enqueued_batches or 10,
             batching.batch_padding_policy == "BATCH_DOWN",
         )
         return cls(queue, batching, workers)

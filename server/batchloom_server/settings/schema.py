@@ -1,8 +1,8 @@
 """Every setting, once: its type, range, default and help. Flags, variables and file keys are made from these."""
 
 import itertools
-import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from batchloom_proto.errors import quoted
 from batchloom_proto.wire import DEFAULT_ADDRESS
+from batchloom_server.settings.machine import share_of_memory, usable_cores
 
 MIB = 2**20
 _INT32_MAX = 2**31 - 1
@@ -23,6 +24,10 @@ Text = Annotated[str, Meta(min_length=1)]
 
 class SettingsError(Exception):
     """The server cannot start as it was told to. The message is one line that names the cause."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _help(text: str) -> Meta:
@@ -41,10 +46,12 @@ class Batching(Struct, frozen=True, kw_only=True):
     batch_timeout_micros: Annotated[
         Micros, _help("How long a part-filled batch waits. With 0 it fills only while every worker is busy.")
     ] = 0
-    max_enqueued_batches: Annotated[Count, _help("Batches that may wait in each lane.")] = 10
+    max_enqueued_batches: Annotated[
+        Count | None, _help("Batches that may wait in each lane. Default: 10, or no limit for an op of your own.")
+    ] = None
     num_batch_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("Batches that run at once. Default: the cores this process may use."),
+        _help("Built-in ops' batches that run at once. Default: the cores this process may use."),
     ] = None
     enable_large_batch_splitting: Annotated[
         bool, _help("Split a request that is larger than a batch, instead of refusing it.")
@@ -72,7 +79,8 @@ class Batching(Struct, frozen=True, kw_only=True):
 class OpSettings(Batching, frozen=True, kw_only=True):
     """A user's own op."""
 
-    function: str
+    function: str | Callable[..., Any]
+    """module:attribute, or in an embedded server the function or class itself."""
     directory: Text = "."
     top_k: Text | None = None
     segment_max: Text | None = None
@@ -86,12 +94,14 @@ class OpSettings(Batching, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not re.fullmatch(r"[\w.]+:[\w.]+", self.function):
+        if not callable(self.function) and not re.fullmatch(r"[\w.]+:[\w.]+", str(self.function)):
             raise SettingsError(f"function is {quoted(self.function)}: expected module:attribute, such as model:Scorer")
         if self.top_k and self.segment_max:
             raise SettingsError("top_k and segment_max are both set; an op can be followed by only one")
         if self.time_limit_seconds and self.workers == "thread":
             raise SettingsError('time_limit_seconds needs workers = "process", since a thread cannot be stopped')
+        if self.unpad and not self.pad:
+            raise SettingsError("unpad needs pad, which names the inputs whose length the outputs are cut back to")
 
     @property
     def sizes_itself(self) -> bool:
@@ -103,13 +113,20 @@ class Settings(Batching, frozen=True, kw_only=True):
         DEFAULT_ADDRESS,
     )
     http_listen: Annotated[Text | None, _help("HOST:PORT for /metrics, /livez and /readyz.")] = None
+    rest_listen: Annotated[Text | None, _help("HOST:PORT for KServe v2 and TensorFlow Serving REST calls.")] = None
     # Protocol Buffers stop at 2 GiB.
     max_message_bytes: Annotated[
-        int, Meta(ge=1, le=2000 * MIB), _help("Most tensor bytes in a request, and in its answer.")
-    ] = 256 * MIB
+        int,
+        Meta(ge=1, le=2000 * MIB),
+        _help("Most tensor bytes in a request or an answer. Default: 256Mi, or 1/8 of a container's memory if less."),
+    ] = field(default_factory=lambda: share_of_memory(1 / 8, 256 * MIB))
     max_queued_bytes: Annotated[
-        int, Meta(ge=1), _help("Most bytes that admitted requests and their outputs hold between them.")
-    ] = 1024 * MIB
+        int,
+        Meta(ge=1),
+        _help(
+            "Most bytes that requests and answers hold in all. Default: 1Gi, or 1/4 of a container's memory if less."
+        ),
+    ] = field(default_factory=lambda: share_of_memory(1 / 4, 1024 * MIB))
     max_queued_requests: Annotated[Count, _help("Most requests admitted and not yet answered.")] = 16384
     receive_window_bytes: Annotated[
         Annotated[int, Meta(ge=16384, le=_INT32_MAX)] | None,
@@ -154,13 +171,21 @@ class Settings(Batching, frozen=True, kw_only=True):
 
     @property
     def worker_count(self) -> int:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.num_batch_threads or usable or 1
+        return self.num_batch_threads or usable_cores()
 
     @property
     def max_wire_bytes(self) -> int:
         """The transport's limit, which leaves room for what surrounds the tensors."""
         return self.max_message_bytes + MIB
+
+
+_RELOADABLE = (*Batching.__struct_fields__, "batching_parameters_file", "queues", "ops")
+
+
+def needs_restart(old: Settings, new: Settings) -> list[str]:
+    """The flags that differ, and that a running server cannot take up."""
+    fixed = (name for name in Settings.__struct_fields__ if name not in _RELOADABLE)
+    return [flag(name) for name in fixed if getattr(old, name) != getattr(new, name)]
 
 
 B = TypeVar("B", bound=Batching)
@@ -170,6 +195,9 @@ def inheriting(kind: type[B], parent: Batching, given: dict[str, Any]) -> B:
     """`given`, with the batching settings that it leaves out taken from `parent`."""
     inherited = {name: getattr(parent, name) for name in Batching.__struct_fields__}
     inherited |= {"max_batch_size": None, "allowed_batch_sizes": ()}
+    if kind is OpSettings:
+        # Each of an op's workers loads a copy of its model, so only the op itself can ask for more than one.
+        del inherited["num_batch_threads"]
     own = kind(**inherited | given)
     # The two sizes must agree, so one that is inherited is fitted to one that is given.
     if own.allowed_batch_sizes:

@@ -11,21 +11,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import msgspec.inspect
 
 from batchloom_proto.errors import quoted
 from batchloom_server.settings import tf_serving
-from batchloom_server.settings.schema import Batching, OpSettings, Settings, SettingsError, inheriting
+from batchloom_server.settings.schema import Batching, OpSettings, Settings, SettingsError, flag, inheriting
+from batchloom_server.settings.values import literal, typed
 
 ENV_PREFIX = "BATCHLOOM_"
+_OTHER_VARIABLES = ("config", "op", "target")  # The last is for `health` and `load`.
+# What Kubernetes sets in every pod for a Service named batchloom or batchloom-anything.
+_SERVICE_LINK = re.compile(r"^\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)")
 _TABLES = ("queues", "ops")
 _RESERVED_OPS = ("top_k", "segment_max", "batch", "unbatch", "unbatch_grad", "unknown")
 _RESERVED_QUEUES = ("default", "none")  # Metric labels use these.
 B = TypeVar("B", bound=Batching)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def plain_fields(kind: type[Batching]) -> dict[str, msgspec.structs.FieldInfo]:
@@ -35,30 +34,12 @@ def plain_fields(kind: type[Batching]) -> dict[str, msgspec.structs.FieldInfo]:
 _FIELDS = {kind: plain_fields(kind) for kind in (Batching, OpSettings, Settings)}
 
 
-def type_of(field: msgspec.structs.FieldInfo) -> msgspec.inspect.Type:
-    info = msgspec.inspect.type_info(field.type)
-    return info.type if isinstance(info, msgspec.inspect.Metadata) else info
-
-
-def _closest(name: str, known: Iterable[str], cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
-
-
-def _value(field: msgspec.structs.FieldInfo, value: Any) -> Any:
-    """A value as people type it, in the field's type."""
-    if isinstance(value, str):
-        value = value.strip()
-    if isinstance(field.default, tuple):
-        entries = value if isinstance(value, list | tuple) else [value]
-        parts = [part for entry in entries for part in (entry.split(",") if isinstance(entry, str) else [entry])]
-        value = [part.strip() if isinstance(part, str) else part for part in parts if part != ""]
-    elif isinstance(field.default, str):
-        info = type_of(field)
-        choices = info.values if isinstance(info, msgspec.inspect.LiteralType) else ()
-        value = next((choice for choice in choices if str(choice).lower() == str(value).lower()), value)
-        if choices and value not in choices:
-            raise msgspec.ValidationError(f"expected one of {', '.join(map(str, choices))}")
-    return msgspec.convert(value, field.type, strict=False)
+def _suggestion(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """Prefers a name that has all the same words, so that tls_ca leads to tls_client_ca and not to tls_cert."""
+    known = list(known)
+    alike = [each for each in known if set(name.split("_")) <= set(each.split("_"))]
+    closest = difflib.get_close_matches(name, alike or known, 1, 0.5 if alike else 0.7)
+    return f"did you mean {spell(closest[0])}?" if closest else "see batchloom serve --help"
 
 
 def checked(kind: type[Batching], given: Mapping[str, Any], where: Callable[[str], str] = str) -> dict[str, Any]:
@@ -67,17 +48,18 @@ def checked(kind: type[Batching], given: Mapping[str, Any], where: Callable[[str
     for key, value in given.items():
         name = key.replace("-", "_")
         if name not in fields:
-            closest = _closest(name.lower(), [*fields, *_TABLES], 0.7)
-            hint = "it belongs at the top of the file, above every table" if name in _FIELDS[Settings] else None
-            hint = hint or (f"did you mean {closest}?" if closest else "see batchloom serve --help")
+            hint = _suggestion(name.lower(), [*fields, *_TABLES])
+            if name in _FIELDS[Settings]:
+                hint = "it belongs at the top of the file, above every table"
+            elif name in _FIELDS[OpSettings]:
+                hint = "it belongs to an op, in its [ops.NAME] table"
             raise SettingsError(f"{where(key)} is not a setting; {hint}")
         if name in values:
             raise SettingsError(f"{where(key)} is given twice")
         try:
-            values[name] = _value(fields[name], value)
+            values[name] = typed(fields[name], value)
         except msgspec.ValidationError as error:
-            rule = str(error).replace("`", "").replace(" | null", "").partition(" - at ")[0]
-            raise SettingsError(f"{where(key)} is {quoted(value)}: {rule[0].lower()}{rule[1:]}") from None
+            raise SettingsError(f"{where(key)} is {quoted(value)}: {error}") from None
     return values
 
 
@@ -106,33 +88,52 @@ def read_batching_parameters(path: str) -> tuple[Batching, dict[str, str]]:
         raise SettingsError(f"{path}: {error}") from None
 
 
+def _variable(name: str) -> str:
+    return ENV_PREFIX + name.upper()
+
+
 def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    """An unknown variable is an error, since ignoring a misnamed one could leave a safeguard off."""
     given = {}
     for variable, value in environ.items():
-        name = variable.removeprefix(ENV_PREFIX).lower()
-        if not variable.startswith(ENV_PREFIX) or not value.strip():
+        if not variable.startswith(ENV_PREFIX) or _SERVICE_LINK.search(f"{variable}={value}"):
             continue
+        name = variable.removeprefix(ENV_PREFIX).lower()
         if name in _FIELDS[Settings]:
-            given[name] = value
-        # Others are left alone: Kubernetes sets BATCHLOOM_PORT and more for a Service of this name.
-        elif closest := _closest(name, _FIELDS[Settings], 0.85):
-            raise SettingsError(f"{variable} is not a setting; did you mean {ENV_PREFIX}{closest.upper()}?")
-    return checked(Settings, given, lambda name: ENV_PREFIX + name.upper())
+            if value.strip():
+                given[name] = value
+        elif variable not in map(_variable, _OTHER_VARIABLES):
+            hint = _suggestion(name, [*_FIELDS[Settings], *_OTHER_VARIABLES], _variable)
+            raise SettingsError(f"{variable} is not a setting; {hint}")
+    return checked(Settings, given, _variable)
 
 
-def _parse_op_flag(text: str) -> tuple[str, dict[str, str]]:
-    """NAME=module:attribute, then any of the op's other settings as ,key=value."""
-    (name, _, function), *options = (part.partition("=") for part in re.split(r",(?=\s*[\w-]+=)", text))
+def _parse_op_flag(text: str) -> tuple[str, dict[str, Any]]:
+    """NAME=module:attribute, then any of the op's other settings as ,key=value or ,table.key=value."""
+    (name, _, function), *options = (part.partition("=") for part in re.split(r",(?=\s*[\w.-]+\s*=)", text))
     if not function:
         raise SettingsError(f"--op is {quoted(text)}: expected NAME=module:attribute")
-    return name.strip(), {"function": function} | {key.strip().replace("-", "_"): value for key, _, value in options}
+    table: dict[str, Any] = {"function": function}
+    for option, _, value in options:
+        key, dot, entry = option.strip().partition(".")
+        table = _overlaid(table, {key: {entry: literal(value)} if dot else value})
+    return name.strip(), table
 
 
-def _tables(document: dict[str, Any], key: str, path: str | None) -> dict[str, dict[str, Any]]:
-    tables = document.pop(key, {})
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise SettingsError(f"{path}: {key} must hold one table for each name, such as [{key}.NAME]")
-    return tables
+def _overlaid(table: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables within, such as `args`, are merged entry by entry."""
+    merged = {key.replace("-", "_"): value for key, value in table.items()}
+    for key, value in over.items():
+        under = merged.get(key := key.replace("-", "_"))
+        merged[key] = under | value if isinstance(under, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def _tables(source: dict[str, Any], key: str, origin: str) -> dict[str, Any]:
+    tables = source.pop(key, {})
+    if not isinstance(tables, Mapping) or not all(isinstance(table, Mapping) for table in tables.values()):
+        raise SettingsError(f"{origin}{key} must hold one table for each name, such as [{key}.NAME]")
+    return dict(tables)
 
 
 def _section(kind: type[B], parent: Settings, key: str, name: str, table: Mapping[str, Any]) -> B:
@@ -150,17 +151,26 @@ def _section(kind: type[B], parent: Settings, key: str, name: str, table: Mappin
 
 
 def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = {}) -> Settings:
-    """`flags` holds the settings given on the command line, by name, and perhaps `config` and a list of `op`."""
-    flags = dict(flags)
-    path = flags.pop("config", None) or environ.get(ENV_PREFIX + "CONFIG")
-    op_flags = flags.pop("op", None) or environ.get(ENV_PREFIX + "OP", "").split()
+    """`flags` holds settings by name, and perhaps `config`, a list of `op` flags, and mappings `queues` and `ops`.
+
+    Each of `ops` is a table of an op's keys, or just its function.
+    """
+    flags = {name: value for name, value in flags.items() if value is not None}
+    path = flags.pop("config", None) or environ.get(_variable("config"))
     document = _read_toml(path) if path else {}
-    queues, ops = (_tables(document, key, path) for key in _TABLES)
+    queues, ops = (_tables(document, key, f"{path}: ") for key in _TABLES)
     for table in ops.values():
         if isinstance(directory := table.get("directory", "."), str):
             table["directory"] = str(Path(path or "").parent / directory)
-    for name, table in map(_parse_op_flag, op_flags):
-        ops[name] = {key.replace("-", "_"): value for key, value in ops.get(name, {}).items()} | table
+
+    for name, table in _tables(flags, "queues", "").items():
+        queues[name] = _overlaid(queues.get(name, {}), table)
+    op_flags = flags.pop("op", None) or environ.get(_variable("op"), "").split()
+    op_objects = flags.pop("ops", {})
+    if not isinstance(op_objects, Mapping):
+        raise SettingsError('ops must map each name to a function, as in {"double": double}')
+    for name, op in (*map(_parse_op_flag, op_flags), *op_objects.items()):
+        ops[name] = _overlaid(ops.get(name, {}), op if isinstance(op, Mapping) else {"function": op})
 
     values = checked(Settings, document, lambda key: f"{path}: {quoted(key)}")
     values |= _from_environment(environ)

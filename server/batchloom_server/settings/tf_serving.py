@@ -43,7 +43,15 @@ def translate(text: str, path: str) -> Translation:
     unapplied = {}
     if splits:
         # There max_batch_size is the largest request, and max_execution_batch_size the largest batch.
-        settings["max_batch_size"] = given.get("max_execution_batch_size", settings["max_batch_size"])
+        most = given.get("max_execution_batch_size", settings["max_batch_size"])
+        if 0 < given.get("max_execution_batch_size", 0) < max(allowed, default=0):
+            # The sizes must run up to max_batch_size there, though no batch is ever padded to the larger ones.
+            padded = next(size for size in allowed if size >= most)
+            settings["allowed_batch_sizes"] = [size for size in allowed if size <= padded]
+            if padded != most:
+                unapplied["max_execution_batch_size"] = f"a batch is filled up to the next allowed size, {padded}"
+            most = padded
+        settings["max_batch_size"] = most
         if "max_batch_size" in given:
             unapplied["max_batch_size as a limit on one request"] = "a request of any number of rows is split"
     elif "max_execution_batch_size" in given:
@@ -51,5 +59,5 @@ def translate(text: str, path: str) -> Translation:
     if "thread_pool_name" in given:
         unapplied["thread_pool_name"] = "workers are named after their op"
     if file.pad_variable_length_inputs:
-        unapplied["pad_variable_length_inputs"] = "requests of different shapes ride in different batches, unpadded"
+        unapplied["pad_variable_length_inputs"] = "give the op `pad` for the inputs, and `unpad` for the outputs"
     return Translation(settings, unapplied)
