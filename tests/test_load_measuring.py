@@ -41,8 +41,9 @@ class Scripted(Driver):
         pass
 
 
-def test_percentiles_are_within_one_percent():
-    values = np.random.default_rng(0).lognormal(8, 2, 50_000).astype(np.int64)
+@pytest.mark.parametrize(("scale", "count"), [(0, 1000), (5, 1), (5, 7), (8, 50_000), (18, 1000)])
+def test_percentiles_are_within_one_percent(scale, count):
+    values = np.random.default_rng(0).lognormal(scale, 2, count).astype(np.int64)
     distribution = Distribution()
     for part in np.array_split(values, 7):
         distribution.add(part)
@@ -51,7 +52,7 @@ def test_percentiles_are_within_one_percent():
 
     exact = np.percentile(values, [50, 90, 99, 99.9], method="inverted_cdf")
     assert [spread.p50, spread.p90, spread.p99, spread.p999] == pytest.approx(exact, rel=0.01)
-    assert (spread.mean, spread.max) == (pytest.approx(values.mean()), values.max())
+    assert (spread.mean, spread.max) == (pytest.approx(values.mean(), abs=1e-4), values.max())
 
 
 def test_latency_follows_the_requests_due_in_the_window_and_throughput_the_replies_in_it():

@@ -34,7 +34,7 @@ def _figure(x_title: str, y_title: str) -> plots.Figure:
 
 def _latency_chart(reports: Sequence[Report]) -> plots.Figure:
     figure = _figure("Successful replies a second", "Latency, ms")
-    figure.update_yaxes(type="log", dtick="D2", tickformat="~g", minorloglabels="complete")
+    figure.update_yaxes(type="log", dtick="D2", tickformat="~g")
     answered = [report for report in reports if report.latency_ms]
     for name, (field, colour) in _PERCENTILES.items():
         figure.add_scatter(

@@ -9,45 +9,51 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from hdrh.histogram import HdrHistogram
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from batchloom_client.load.drivers import Reply
 from batchloom_client.load.report import Batches, Spread
 from batchloom_client.results import Receipt
 
 _HIGHEST = 2**40
-_DIGITS, _BITS = 2, 8  # A histogram of two decimal digits tells values apart by their first eight bits.
+_BITS = 8  # Values that agree in their first eight bits are within 1% of each other, and share a bucket.
+_PER_DOUBLING = 2 ** (_BITS - 1)
+_SHARES = (0.5, 0.9, 0.99, 0.999)
+
+
+def _bucket_of(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    shift = np.maximum(np.frexp(values)[1] - _BITS, 0).astype(np.int64)
+    return shift * _PER_DOUBLING + (values >> shift)
+
+
+def _lowest_in(buckets: NDArray[np.int64]) -> NDArray[np.int64]:
+    shift = np.maximum(buckets // _PER_DOUBLING - 1, 0)
+    return (buckets - shift * _PER_DOUBLING) << shift
 
 
 class Distribution:
     """Of whole numbers, in constant memory."""
 
     def __init__(self) -> None:
-        self._histogram = HdrHistogram(1, _HIGHEST, _DIGITS)
-        self._sum = 0
-        self._max = 0
+        self._counts = np.zeros(_bucket_of(np.array([_HIGHEST]))[0] + 1, np.int64)
+        self._count = self._sum = self._max = 0
 
     def add(self, numbers: ArrayLike) -> None:
         values = np.clip(np.asarray(numbers, np.int64), 0, _HIGHEST)
         if not values.size:
             return
+        self._counts += np.bincount(_bucket_of(values), minlength=len(self._counts))
+        self._count += values.size
         self._sum += int(values.sum())
         self._max = max(self._max, int(values.max()))
-        # Recording costs more than a small request does, so values that share a bucket are recorded together.
-        shift = np.maximum(np.frexp(values)[1] - _BITS, 0)
-        buckets, counts = np.unique(values >> shift << shift, return_counts=True)
-        for bucket, count in zip(buckets.tolist(), counts.tolist()):
-            self._histogram.record_value(bucket, count)
 
     def __len__(self) -> int:
-        return int(self._histogram.get_total_count())
+        return self._count
 
     def spread(self, divisor: int = 1, *, round_up: bool = True) -> Spread:
-        percentiles = self._histogram.get_percentile_to_value_dict([50, 90, 99, 99.9]).values()
-        if not round_up:
-            percentiles = map(self._histogram.get_lowest_equivalent_value, percentiles)
-        values = [self._sum / len(self), *(min(value, self._max) for value in percentiles), self._max]
+        buckets = np.searchsorted(self._counts.cumsum(), np.multiply(_SHARES, self._count))
+        percentiles = _lowest_in(buckets + 1) - 1 if round_up else _lowest_in(buckets)
+        values = [self._sum / self._count, *np.minimum(percentiles, self._max).tolist(), self._max]
         return Spread(*(round(value / divisor, 4) for value in values))
 
 
@@ -65,12 +71,11 @@ class _BatchTally:
         # A batch's replies arrive together, so only those at the edge of the last fold can have been seen before.
         earlier, self._recent = self._recent, {receipt.batch_id: receipt for receipt in receipts}
         if batches := [receipt for batch_id, receipt in self._recent.items() if batch_id not in earlier]:
-            _, sizes, padded_sizes, _, compute_micros, reasons = zip(*batches)
-            self._rows.add(sizes)
-            self._compute_micros.add(compute_micros)
+            self._rows.add(sizes := [batch.size for batch in batches])
+            self._compute_micros.add([batch.compute_micros for batch in batches])
             self._real_rows += sum(sizes)
-            self._padded_rows += sum(padded_sizes)
-            self._reasons.update(reasons)
+            self._padded_rows += sum(batch.padded_size for batch in batches)
+            self._reasons.update(batch.reason for batch in batches)
 
     def summary(self) -> Batches | None:
         if not self._padded_rows:

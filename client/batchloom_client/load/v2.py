@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import grpc
 import numpy as np
@@ -33,8 +33,8 @@ class V2Reply(NamedTuple):
         found = self.response.parameters
         if "padded_size" not in found:
             return ()
-        numbers: list[Any] = [found[name].int64_param for name in _RECEIPT_NUMBERS]
-        return (Receipt._make([*numbers, found["reason"].string_param.lower()]),)
+        numbers = {name: found[name].int64_param for name in _RECEIPT_NUMBERS}
+        return (Receipt(**numbers, reason=found["reason"].string_param.lower()),)
 
 
 class V2Driver(UnaryDriver):
