@@ -5,28 +5,18 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Protocol
 
-from batchloom_server.api.rpc import Methods
 from batchloom_server.engine.clock import Clock, SystemClock
 from batchloom_server.service import Service
 from batchloom_server.settings.schema import Settings, SettingsError
 from batchloom_server.transports import listeners
-from batchloom_server.transports.aio import GrpcTransport
+from batchloom_server.transports.grpc.server import GrpcTransport
 
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.5  # The least time that replies get to reach their callers, after the last is ready.
-
-
-class Transport(Protocol):
-    async def start(self, addresses: Sequence[listeners.Address]) -> list[listeners.Address]:
-        """Returns once it listens, with any port 0 filled in."""
-
-    async def stop(self, grace_seconds: float) -> None:
-        """Let replies reach their callers, for at most this long."""
 
 
 @dataclass
@@ -35,7 +25,6 @@ class Listening:
 
     addresses: list[listeners.Address]
     http: listeners.TcpAddress | None
-    transport: Callable[[Methods, Settings], Transport] = GrpcTransport
 
 
 @dataclass
@@ -79,7 +68,7 @@ async def running(
         service = Service(settings, clock or SystemClock())
         stack.callback(service.close)
         http_address = _observe(service, listening.http, stack)
-        transport = listening.transport(service.methods, settings)
+        transport = GrpcTransport(service.methods, settings, service.engine.budget, service.traffic)
         bound = await transport.start(listening.addresses)
         warm = asyncio.create_task(service.warm_up())
         stack.callback(warm.cancel)

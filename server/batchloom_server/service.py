@@ -14,10 +14,11 @@ from batchloom_proto.compat import inference_pb2, tensorflow_serving_pb2
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.v1 import batchloom_pb2
 from batchloom_proto.wire import SERVICE
+from batchloom_server.api.calls import Methods
 from batchloom_server.api.health import HealthApi
 from batchloom_server.api.native import NativeApi
 from batchloom_server.api.reflection import reflection_methods
-from batchloom_server.api.rpc import Methods
+from batchloom_server.api.rpc import as_calls
 from batchloom_server.api.stream import StreamApi
 from batchloom_server.api.tf_serving import TfServingApi
 from batchloom_server.api.v2.infer import InferApi
@@ -31,6 +32,7 @@ from batchloom_server.engine.gateway import Gateway
 from batchloom_server.settings.schema import Settings
 from batchloom_server.settings.sources import read_batching_parameters
 from batchloom_server.telemetry.statistics import Statistics
+from batchloom_server.telemetry.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +78,20 @@ class Service:
         """The workers of each op."""
         self._is_warm = False
         self._is_leaving = False
-        checks = dict.fromkeys(("", "readiness", SERVICE), self.is_ready) | {"liveness": self.is_live}
+        self.traffic = Traffic()
+        names = ["", "readiness", SERVICE, "inference.GRPCInferenceService"]
+        names += ["tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"]
+        checks = dict.fromkeys(names, self.is_ready) | {"liveness": self.is_live}
         self._health = HealthApi(checks)
-        self.methods: Methods = {
+        handlers = {
             **NativeApi(self.gateway, self.batchers, self.rendezvous).methods(),
             **self.streams.methods(),
             **self._inference.methods(),
             **MetadataApi(self.gateway, statistics, self.is_live, self.is_ready).methods(),
             **TfServingApi(self.gateway, self.is_ready, lambda: self._is_leaving).methods(),
+        }
+        self.methods: Methods = {
+            **as_calls(handlers),
             **self._health.methods(),
             **reflection_methods(module.DESCRIPTOR for module in _REFLECTED),
         }

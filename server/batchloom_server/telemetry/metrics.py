@@ -24,6 +24,7 @@ class Metrics(Observer):
     def __init__(self, service: Service) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(service.traffic)
         self._known_ops = {*service.gateway.ops, "batch", "unbatch", "unbatch_grad"}
 
         def counter(name: str, meaning: str, label: str) -> Counter:

@@ -5,7 +5,6 @@ import errno
 import ipaddress
 import os
 import socket
-import ssl
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from batchloom_proto.errors import quoted
 from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.transports.certificates import Certificates
 
 
 @dataclass(frozen=True)
@@ -95,25 +95,10 @@ def _check(address: Address, may_be_public: bool) -> None:
         raise SettingsError(f"cannot listen on {address}: {os.strerror(number) if number > 0 else error}") from None
 
 
-def _check_tls(settings: Settings) -> None:
-    def no_password() -> str:
-        raise OSError("the key is encrypted")
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        files = f"--tls-cert {settings.tls_cert} with --tls-key {settings.tls_key}"
-        context.load_cert_chain(str(settings.tls_cert), settings.tls_key, no_password)
-        if settings.tls_client_ca:
-            files = f"--tls-client-ca {settings.tls_client_ca}"
-            context.load_verify_locations(settings.tls_client_ca)
-    except OSError as error:
-        raise SettingsError(f"cannot use {files}: {error}") from None
-
-
 def prepare(settings: Settings) -> tuple[list[Address], TcpAddress | None]:
     """The gRPC and HTTP addresses, each known to be permitted and free. Stale socket files are removed."""
     if settings.tls_cert:
-        _check_tls(settings)
+        Certificates(settings)
     directory = settings.shared_memory_dir
     if directory and not (os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)):
         raise SettingsError(f"--shared-memory-dir {directory} is not a directory that this user can write to")

@@ -1,0 +1,141 @@
+"""Serves a method table over gRPC, from binding the addresses to the last reply of the drain."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import grpc
+
+from batchloom_proto.errors import BatchloomError
+from batchloom_proto.wire import KEEPALIVE_MS
+from batchloom_server.api.calls import Methods, Unary
+from batchloom_server.batching.budget import Budget
+from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.telemetry.traffic import Traffic
+from batchloom_server.transports.certificates import Certificates
+from batchloom_server.transports.grpc import binding
+from batchloom_server.transports.grpc.binding import Core, Event
+from batchloom_server.transports.grpc.intake import Intake
+from batchloom_server.transports.grpc.pump import Pump
+from batchloom_server.transports.grpc.shared import Shared
+from batchloom_server.transports.grpc.streams import StreamCall
+from batchloom_server.transports.grpc.unary import UnaryMethod
+from batchloom_server.transports.listeners import Address, TcpAddress, UnixAddress
+
+_ACCEPTS = 64  # For each method, the calls that gRPC can make ready while the loop is busy.
+_SWEEP_SECONDS = 0.25
+_UNKNOWN_METHOD = BatchloomError(grpc.StatusCode.UNIMPLEMENTED, "the server has no such method")
+
+
+def _options(settings: Settings) -> dict[str, int]:
+    options = {
+        # Otherwise a second server silently shares the port.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": settings.max_wire_bytes,
+        # gRPC cancels calls that the loop has not picked up, from 1,000 on. Overload is ours to answer, with pushback.
+        "grpc.server.max_pending_requests": 100_000,
+        "grpc.server.max_pending_requests_hard_limit": 100_000,
+        "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_ping_strikes": 0,  # A client may ping as often as it likes.
+        # Probing would widen an unread call's window to megabytes. It also raises the frame size, so we must.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": settings.receive_window_bytes or 2**16,
+        "grpc.http2.max_frame_size": 2**22,
+    }
+    if settings.max_connection_age_seconds:
+        options["grpc.max_connection_age_ms"] = max(1, int(settings.max_connection_age_seconds * 1000))
+    return options
+
+
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    given = certificates.current()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(given.key, given.chain)], given.client_roots)
+
+    def if_changed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC calls this before each handshake, on its own threads."""
+        nonlocal given
+        previous, given = given, certificates.current()
+        return None if given is previous else configuration()
+
+    wants_client = given.client_roots is not None
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, wants_client)  # type: ignore[arg-type]
+
+
+class GrpcTransport:
+    def __init__(self, methods: Methods, settings: Settings, budget: Budget, traffic: Traffic) -> None:
+        self._methods = methods
+        self._settings = settings
+        self._core = Core(_options(settings), methods)
+        self._shared = Shared(Pump(self._core), budget, traffic)
+        self._intake = Intake(self._shared)
+        self._is_accepting = True
+
+    async def start(self, addresses: Sequence[Address]) -> list[Address]:
+        """Returns the addresses, with any port 0 filled in."""
+        self._sweeper = self._shared.loop.call_later(_SWEEP_SECONDS, self._sweep)
+        try:
+            bound = [self._bind(address) for address in addresses]
+        except SettingsError:
+            self._core.start()  # Only a server that has started can let go of its ports.
+            await self.stop(0)
+            raise
+        self._core.start()
+        self._accept(None, lambda arrival: binding.end(arrival.call, _UNKNOWN_METHOD, True, False, lambda _: None))
+        for path, method in self._methods.items():
+            if isinstance(method, Unary):
+                self._accept(path, partial(self._intake.admit, UnaryMethod(path, method, self._shared)))
+            else:
+                self._accept(path, partial(StreamCall, path, method, self._shared))
+        return bound
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Take no new calls, and cancel those that outlast the grace period. gRPC removes its socket files."""
+        self._is_accepting = False
+        self._core.shut_down(self._close)
+        try:
+            await asyncio.wait([self._shared.pump.ended], timeout=grace_seconds)
+        finally:
+            self._core.cancel_calls()
+        await asyncio.shield(self._shared.pump.ended)
+
+    def _close(self, event: Event) -> None:
+        self._shared.is_closed = True
+        self._sweeper.cancel()
+        self._intake.close()
+        self._core.close()
+
+    def _accept(self, path: str | None, take: Callable[[Event], object]) -> None:
+        core, shared = self._core, self._shared
+
+        def arrived(event: Event) -> None:
+            if self._is_accepting:
+                core.accept(path, arrived)
+            if event.success and not shared.is_closed:
+                take(event)
+
+        for _ in range(_ACCEPTS):
+            core.accept(path, arrived)
+
+    def _sweep(self) -> None:
+        self._sweeper = self._shared.loop.call_later(_SWEEP_SECONDS, self._sweep)
+        self._intake.sweep()
+        self._shared.give_up_on_unread()
+
+    def _bind(self, address: Address) -> Address:
+        if isinstance(address, UnixAddress):
+            # A chmod afterwards would leave a moment in which anyone could connect.
+            previous = os.umask(0o777 & ~int(self._settings.socket_mode, 8))
+            try:
+                port = self._core.bind(str(address), None)
+            finally:
+                os.umask(previous)
+        else:
+            credentials = _credentials(Certificates(self._settings)) if self._settings.tls_cert else None
+            port = self._core.bind(str(address), credentials)
+        if not port:
+            raise SettingsError(f"cannot listen on {address}: gRPC could not bind it")
+        return address if isinstance(address, UnixAddress) else TcpAddress(address.host, port)

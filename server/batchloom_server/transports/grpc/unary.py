@@ -1,0 +1,129 @@
+"""Unary calls, from the read of the request until the reply has left."""
+
+import time
+from collections.abc import Callable
+
+from batchloom_proto import errors
+from batchloom_proto.errors import BatchloomError
+from batchloom_server.api.calls import Unary
+from batchloom_server.transports.grpc import binding
+from batchloom_server.transports.grpc.binding import Event
+from batchloom_server.transports.grpc.shared import Shared, as_status, find_header
+
+
+class UnaryMethod:
+    """Collects the calls that a turn reads, and hands them over together."""
+
+    def __init__(self, path: str, method: Unary, shared: Shared) -> None:
+        self.path = path
+        self.shared = shared
+        self.is_probe = method.is_probe
+        self.latencies = shared.traffic.latencies(path)
+        self._handle = method.handle
+        self._ready: list[UnaryCall] = []
+
+    def add(self, call: "UnaryCall") -> None:
+        if not self._ready:
+            self.shared.pump.after_turn.append(self._hand_over)
+        self._ready.append(call)
+
+    def _hand_over(self) -> None:
+        calls, self._ready = self._ready, []
+        now, has_expired = time.time(), False
+        for call in calls:
+            if call.deadline is not None:
+                call.timeout = int((call.deadline - now) * 1e9)
+                if call.timeout <= 0:
+                    call.expire()
+                    has_expired = True
+        if has_expired and not (calls := [call for call in calls if not call.has_ended]):
+            return
+        try:
+            self._handle(calls)
+        except Exception as failure:
+            error = as_status(failure, self.path)
+            for call in calls:
+                call.fail(error)
+
+
+class UnaryCall:
+    __slots__ = (
+        "_gone",
+        "_headers",
+        "_is_watched",
+        "arrived",
+        "connection",
+        "deadline",
+        "handle",
+        "has_ended",
+        "message",
+        "method",
+        "timeout",
+        "unsent_bytes",
+    )
+
+    def __init__(self, method: UnaryMethod, arrival: Event) -> None:
+        self.method = method
+        self.handle = handle = arrival.call
+        self.connection = handle.peer()
+        self.arrived = method.shared.now()
+        self.deadline = binding.deadline_of(arrival)
+        self.timeout: int | None = None
+        self.message = b""
+        self.has_ended = self._is_watched = False
+        self.unsent_bytes = 0
+        self._headers = arrival.invocation_metadata
+        self._gone: Callable[[], None] | None = None
+
+    def header(self, name: str) -> str | None:
+        return find_header(self._headers, name)
+
+    def peer(self) -> str:
+        return self.connection.decode()
+
+    def reply(self, message: bytes) -> None:
+        shared = self.method.shared
+        if self.has_ended or shared.is_closed:
+            return
+        self.has_ended, self._gone = True, None
+        self.unsent_bytes = size = len(message)
+        shared.budget.held_bytes += size
+        shared.traffic.unsent_bytes += size
+        shared.writing[self] = shared.now()
+        binding.answer(self.handle, message, self._is_watched, self._left)
+
+    def fail(self, error: BatchloomError) -> None:
+        if self.has_ended or self.method.shared.is_closed:
+            return
+        self.has_ended, self._gone, self.message = True, None, b""
+        binding.end(self.handle, error, True, self._is_watched, self._left)
+
+    def watch(self, gone: Callable[[], None]) -> None:
+        if self.has_ended or self.method.shared.is_closed:
+            return
+        self._gone = gone
+        if not self._is_watched:
+            self._is_watched = True
+            binding.watch(self.handle, self._closed)
+
+    def expire(self) -> None:
+        """End a call that no handler has seen."""
+        self.method.shared.traffic.expired_calls += 1
+        self.fail(errors.expired("the deadline passed before the request was read"))
+
+    def abort(self, error: BatchloomError) -> None:
+        binding.abort(self.handle, error)
+
+    def _closed(self, event: Event) -> None:
+        if gone := self._gone:
+            self.has_ended, self._gone = True, None
+            self.method.latencies.add(self.method.shared.now() - self.arrived)
+            gone()
+
+    def _left(self, event: Event) -> None:
+        method = self.method
+        shared = method.shared
+        shared.budget.held_bytes -= self.unsent_bytes
+        shared.traffic.unsent_bytes -= self.unsent_bytes
+        shared.writing.pop(self, None)
+        method.latencies.add(shared.now() - self.arrived)
