@@ -50,7 +50,7 @@ def test_percentiles_are_within_one_percent(scale, count):
 
     spread = distribution.spread()
 
-    exact = np.percentile(values, [50, 90, 99, 99.9], method="inverted_cdf")
+    exact = np.quantile(values, [0.5, 0.9, 0.99, 0.999], method="inverted_cdf")
     assert [spread.p50, spread.p90, spread.p99, spread.p999] == pytest.approx(exact, rel=0.01)
     assert (spread.mean, spread.max) == (pytest.approx(values.mean(), abs=1e-4), values.max())
 
