@@ -1,4 +1,5 @@
 import math
+import os
 import re
 
 import pytest
@@ -212,6 +213,9 @@ def test_defaults_follow_the_cgroup(monkeypatch, limits, expected):
     monkeypatch.setattr(machine, "visible_cores", lambda: 64)
     settings = load_settings({})
     assert (settings.worker_count, settings.max_queued_bytes, settings.max_message_bytes) == expected
+    monkeypatch.setattr(os, "environ", {})
+    machine.fit_thread_pools_to_quota()
+    assert os.environ == {"OMP_NUM_THREADS": str(expected[0])}
 
 
 def test_queues_and_ops_inherit_what_they_leave_out(from_file):

@@ -61,5 +61,14 @@ def usable_cores() -> int:
     return math.ceil(min(visible_cores(), cgroup_limits().cores))
 
 
+def fit_thread_pools_to_quota() -> None:
+    """OpenBLAS and PyTorch start a thread for each of the host's cores, which a quota then throttles all at once.
+
+    They read this variable when they are imported.
+    """
+    if usable_cores() < visible_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+
+
 def share_of_memory(fraction: float, most: int) -> int:
     return int(min(most, cgroup_limits().memory_bytes * fraction))

@@ -3,6 +3,7 @@
 An error says where the bad setting came from.
 """
 
+import contextlib
 import difflib
 import re
 import tomllib
@@ -148,6 +149,15 @@ def _section(kind: type[B], parent: Settings, key: str, name: str, table: Mappin
         return inheriting(kind, parent, values)
     except SettingsError as error:
         raise SettingsError(f"{key} {quoted(name)}: {error}") from None
+
+
+def asks_for_json_logs(flags: Mapping[str, Any], environ: Mapping[str, str]) -> bool:
+    """As far as can be told from settings that do not load."""
+    chosen = flags.get("log_format") or environ.get(_variable("log_format"))
+    if not chosen and (path := flags.get("config") or environ.get(_variable("config"))):
+        with contextlib.suppress(SettingsError):
+            chosen = _overlaid(_read_toml(path), {}).get("log_format")
+    return str(chosen).strip().lower() == "json"
 
 
 def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = {}) -> Settings:
