@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import trustme
 from click.testing import CliRunner
 
+from batchloom_client.load import Workload
 from batchloom_client.load.command import load
 from tests.servers import run_batchloom
 
@@ -18,6 +20,19 @@ BRIEF = ["--duration", "0.3", "--warm-up", "0"]
 
 def scores(x):
     return {"scores": x * 2}
+
+
+def lengths(text):
+    return {"length": np.array([len(string) for string in text])}
+
+
+def weighted(x, weight):
+    return {"y": x * weight}
+
+
+def slow(x):
+    time.sleep(0.02)
+    return {"y": x}
 
 
 def run(target, flags, *more):
@@ -35,6 +50,8 @@ def report_of(target, flags, *more):
 @pytest.fixture(scope="module")
 def own_server(launch):
     ops = [f"best={__name__}:scores,top_k=scores", f"pooled={__name__}:scores,segment_max=scores"]
+    ops += [f"lengths={__name__}:lengths", f"weighted={__name__}:weighted"]
+    ops += [f"slow={__name__}:slow,max_enqueued_batches=1"]
     with launch(op=ops, allowed_batch_sizes="8", batch_timeout_micros=1000) as server:
         yield server
 
@@ -49,6 +66,7 @@ def own_server(launch):
         "--protocol v2 --concurrency 4 --dtype int8",
         "--protocol v2 --stream --k-as tensor --dtype float16",
         "--protocol v2 --op segment_max --rate 200",
+        "--op batch --shape 1..3,10 --shape 2,7 --dtype bool --max-batch-size 8 --batch-timeout-micros 1000",
     ],
 )
 def test_every_way_of_sending_gets_checked_answers_and_receipts(default_server, flags):
@@ -60,6 +78,74 @@ def test_every_way_of_sending_gets_checked_answers_and_receipts(default_server, 
     assert set(report["batches"]["reasons"]) <= {"timeout", "full", "overflow"}
     latency = report["latency_ms"]
     assert 0 < latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["p999"] <= latency["max"]
+
+
+def test_repeated_shapes_and_ks_are_a_mix_with_a_line_for_each_kind(default_server):
+    flags = "--shape 1,100 --shape 1,5000 --k 5 --k 50 --concurrency 8"
+
+    report, printed = report_of(default_server.target, flags), run(default_server.target, flags).stdout
+
+    assert report["workload"] == "a mix of top_k(input float32 [1, 100|5000], k=5|50)"
+    kinds = {kind["workload"]: kind["ok"] for kind in report["kinds"]}
+    assert list(kinds) == [f"top_k(input float32 [1, {width}], k={k})" for width in (100, 5000) for k in (5, 50)]
+    assert sum(kinds.values()) == report["ok"]
+    assert max(kinds.values()) - min(kinds.values()) <= 1
+    assert report["checked"] > 0 == report["wrong"]
+    assert all(kind in printed for kind in kinds)
+    assert f"Interface: {report['interface']}" in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "label", "kinds"),
+    [
+        ("--dtype int8 --dtype float64", r"top_k\(input int8 \[1, 1000\], input float64 ", 2),
+        ("--op segment_max --shape 4..5,3", r"segment_max\(data float32 \[4\|5, 3\], segment_ids int32 \[4\|5\]", 2),
+        ("--op best --input x=float32:1,8 --input x=float32:2,9 --k 3", r"best\(x float32 \[1\|2, 8\|9\], k=3", 2),
+        ("--op weighted --input x=float32:1,1..99 --input weight=float32:1,1..99", r"weighted.*1, \d+\.\.\d+\]", 0),
+    ],
+)
+def test_whatever_varies_is_sent_and_labelled(own_server, flags, label, kinds):
+    report = report_of(own_server.target, f"{flags} --concurrency 8")
+
+    assert re.match(f"a mix of {label}", report["workload"])
+    assert [kind["ok"] > 0 for kind in report["kinds"]] == [True] * kinds
+    assert report["errors"] == {}
+
+
+def test_files_of_different_widths_are_a_mix(default_server, tmp_path):
+    for width in (20, 300):
+        np.save(tmp_path / f"{width}.npy", np.random.default_rng(0).random((1, width)))
+
+    report = report_of(default_server.target, f"--data {tmp_path}/20.npy --data {tmp_path}/300.npy")
+
+    assert report["workload"] == "a mix of top_k(input float64 [1, 20|300], k=10)"
+    assert len(report["kinds"]) == 2
+
+
+def test_a_text_file_is_a_request_a_line(own_server, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("one\ntwo words\n", encoding="utf-8")
+
+    report = report_of(own_server.target, f"--op lengths --text text={texts} --concurrency 4")
+
+    assert report["workload"] == "lengths(text string [1] of 3|9 bytes)"
+    assert report["checked"] > 0 == report["wrong"]
+
+
+@pytest.mark.parametrize("saved", ["a é\nb\u2028c\nd", "\ufeffa é\r\n\r\nb\u2028c  \r\n\td\r\n", "a é\rb\u2028c\rd\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (texts := tmp_path / "texts.txt").write_bytes(saved.encode())
+
+    workload = Workload.read_text("mine", {"text": texts}, rows=2)
+
+    assert [[text.decode() for text in one["text"]] for one in workload.requests] == [["a é", "b\u2028c"], ["d"]]
+
+
+def test_each_interface_has_its_own_name_in_the_report(default_server):
+    ways = {"": "stream", "--unary": "unary", "--op batch": "Unbatch", "--protocol v2": "ModelInfer"}
+
+    for flags, word in ways.items():
+        interface = report_of(default_server.target, f"{flags} --concurrency 1 --duration 0.1")["interface"]
+        assert [each for each in ways.values() if each in interface] == [word]
 
 
 def test_padding_comes_from_the_receipts(own_server):
@@ -93,10 +179,8 @@ def test_the_users_files_are_sent_whole_or_cut_into_rows(own_server, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["", "--protocol v2 --stream"])
-def test_overload_shows_as_unavailable_and_can_fail_the_run(launch, protocol):
-    # One batch of two may wait, and the calls arrive together.
-    with launch(max_batch_size=2, max_enqueued_batches=1, num_batch_threads=1) as server:
-        result = run(server.target, f"{protocol} --shape 1,30000 --k 30000 --max-error-rate 0 --json")
+def test_overload_shows_as_unavailable_and_can_fail_the_run(own_server, protocol):
+    result = run(own_server.target, f"{protocol} --op slow --input x=float32:1,4 --max-error-rate 0 --json")
 
     report = json.loads(result.stdout)
     assert list(report["errors"]) == ["UNAVAILABLE"]
@@ -146,6 +230,7 @@ def test_mutual_tls(launch, tmp_path):
     ("flags", "message"),
     [
         ("--k 2000", "INVALID_ARGUMENT: k=2000 is larger than the row width, 1000"),
+        ("--shape 1,100 --shape 1,20 --k 50", "INVALID_ARGUMENT: k=50 is larger than the row width, 20"),
         ("--protocol v2 --stream --k 2000", "INVALID_ARGUMENT: k=2000"),
         ("--op missing --input x=float32:1", "missing"),
     ],
@@ -185,11 +270,23 @@ def test_no_server(tmp_path):
         ("--data {}/objects.npy", "holds Python objects"),
         ("--data {}/two.npz", "top_k takes input, but was given ['a', 'b']"),
         ("--op mine --data {}/two.npz --rows 1", "the same number of rows"),
+        ("--shape 1,9..5", "from its least size to its most"),
+        ("--op top_k --op segment_max", "takes one value"),
+        ("--op batch --protocol v2", "only --protocol native"),
+        ("--op mine --text {}/text.npy", "must be NAME=FILE"),
+        ("--op mine --text a={}/wide.txt", "save it as UTF-8"),
+        ("--op mine --text a={}/unmarked.txt", "save it as UTF-8"),
+        ("--op mine --text a={}/blank.txt", "has no text"),
+        ("--op mine --text a={0}/text.npy --text b={0}/one.txt", "the same number of lines"),
         ("--html {}/absent/report.html", "cannot write"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_sent(tmp_path, flags, message):
     (tmp_path / "text.npy").write_text("1,2,3\n4,5,6\n")
+    (tmp_path / "wide.txt").write_text("one", encoding="utf-16")
+    (tmp_path / "unmarked.txt").write_text("one", encoding="utf-16-le")
+    (tmp_path / "blank.txt").write_text(" \n\n")
+    (tmp_path / "one.txt").write_text("one")
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.savez(tmp_path / "two.npz", a=[1], b=[1, 2])
 
@@ -203,4 +300,4 @@ def test_importing_it_loads_neither_the_server_nor_the_report_libraries():
     code = "import sys, batchloom_client.load.command; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
-    assert not {"batchloom_server", "numba", "plotly", "jinja2", "rich"} & set(modules)
+    assert not {"batchloom_server", "numba", "plotly", "jinja2", "rich", "aiohttp"} & set(modules)

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchloom_client import reference
 from batchloom_client.load.workload import Inputs, Outputs, Workload
+from batchloom_proto.compat.v2 import to_raw
 from batchloom_proto.tensors import BFLOAT16, Array
 
 
@@ -19,6 +20,8 @@ def fault(workload: Workload, request: Inputs, got: Outputs, want: Outputs, brea
             is_right = np.array_equal(answer, wanted) or (
                 not breaks_ties_by_index and _select(answer, request["input"], want["values"])
             )
+        elif workload.op == "batch":
+            is_right = answer.dtype == wanted.dtype and to_raw(answer) == to_raw(wanted)
         elif workload.op in ("top_k", "segment_max"):
             is_right = reference.same(answer, wanted)
         else:

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import grpc
 
@@ -11,7 +11,8 @@ from batchloom_client.async_client import AsyncClient
 from batchloom_client.channel import Tls, from_rpc_error, open_channel
 from batchloom_client.forms import Priority
 from batchloom_client.load.workload import Inputs, Outputs, Workload
-from batchloom_client.results import CallResult, Receipt
+from batchloom_client.results import CallResult, Receipt, SegmentMaxResult, TopKResult
+from batchloom_proto.tensors import Array
 from batchloom_proto.wire import DEFAULT_ADDRESS
 
 
@@ -23,9 +24,16 @@ class Reply(Protocol):
 Send = Callable[[], Awaitable[Reply]]
 
 
-class Driver(ABC):
-    """An async context manager. `str` says what it drives."""
+class Answer(NamedTuple):
+    outputs: Outputs
+    receipts: Sequence[Receipt] = ()
 
+
+class Driver(ABC):
+    """An async context manager. `str` names the server."""
+
+    interface = "a driver of your own"
+    """The protocol and call, for the report."""
     breaks_ties_by_index = True
     """Whether TopK must choose the lower index among equal values, as batchloom does."""
 
@@ -48,7 +56,10 @@ class Driver(ABC):
 
 
 class NativeDriver(Driver):
-    """batchloom's own API, through AsyncClient. It does not retry unless asked, so that overload shows."""
+    """batchloom's own API, through AsyncClient. It does not retry unless asked, so that overload shows.
+
+    `batch_attributes` are keywords of `AsyncClient.batch`, for the op "batch".
+    """
 
     def __init__(
         self,
@@ -61,9 +72,20 @@ class NativeDriver(Driver):
         timeout: float | None = None,
         priority: Priority = "high",
         batching_queue: str = "",
+        batch_attributes: Mapping[str, Any] = {},
     ) -> None:
         self._client = AsyncClient(target, tls=tls, retries=retries, stream=stream, shared_memory=shared_memory)
-        self._name = f"{target}, native {'stream' if stream else 'unary'}" + f", {retries} retries" * bool(retries)
+        self._target = target
+        self.interface = "native gRPC, one unary call a request"
+        if stream:
+            self.interface = "native gRPC, AsyncClient's stream, on which concurrent requests share messages"
+            self.interface += ", with shared memory if the server offers it" * bool(shared_memory)
+        self._retries = f", {retries} retries" * bool(retries)
+        self.interface += self._retries
+        # A batcher's first call fixes its attributes, so other attributes need another name.
+        self._shared_name = f"load test {dict(batch_attributes)} {batching_queue}"
+        self._batch_attributes = batch_attributes
+        self._timeout = timeout
         given = {"timeout": timeout, "priority": priority, "batching_queue": batching_queue}
         # A partial with keywords copies them on every call, so those with their default are left out.
         self._options: dict[str, Any] = {name: x for name, x in given.items() if x is not None and x != ""}
@@ -74,18 +96,30 @@ class NativeDriver(Driver):
         client, options = self._client, self._options
         if workload.op == "top_k" and workload.k is not None:
             return functools.partial(client.top_k, request["input"], workload.k, **options)
+        if workload.op == "batch":
+            self.interface = f"native gRPC, Batch and then Unbatch from AsyncClient{self._retries}"
+            return functools.partial(self._round_trip, request["input"])
         if workload.op == "segment_max":
             return functools.partial(client.segment_max, request["data"], request["segment_ids"], **options)
         return functools.partial(client.call, workload.op, request, k=workload.k, **options)
 
-    def outputs(self, reply: Any) -> Outputs:
-        return reply.outputs if isinstance(reply, CallResult) else {n: getattr(reply, n) for n in reply.__slots__}
+    async def _round_trip(self, x: Array) -> Answer:
+        client, name = self._client, self._shared_name
+        batch = await client.batch([x], shared_name=name, **self._batch_attributes, **self._options)
+        (batched,), index = batch.batched_tensors, batch.batch_index
+        mine = await client.unbatch(batched, index, batch.id, shared_name=name, timeout=self._timeout)
+        return Answer({"output": mine}, batch.receipts)
+
+    def outputs(self, reply: TopKResult | SegmentMaxResult | CallResult | Answer) -> Outputs:
+        if isinstance(reply, TopKResult):
+            return {"values": reply.values, "indices": reply.indices}
+        return {"output": reply.output} if isinstance(reply, SegmentMaxResult) else reply.outputs
 
     async def close(self) -> None:
         await self._client.close()
 
     def __str__(self) -> str:
-        return self._name
+        return self._target
 
 
 class UnaryDriver(Driver):
@@ -118,4 +152,4 @@ class UnaryDriver(Driver):
         await self._channel.close()
 
     def __str__(self) -> str:
-        return f"{self._target}, {self.method.rpartition('/')[2]}"
+        return self._target

@@ -10,6 +10,7 @@ from batchloom_client.load.workload import Generated
 from batchloom_proto.tensors import DTYPES, STRING, DType
 
 DTYPES_BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in DTYPES.values() if dtype != STRING}
+_SIZE = r"\d+(\.\.\d+)?"
 
 
 def number(text: str) -> float:
@@ -31,10 +32,19 @@ def share(text: str) -> float:
     return value
 
 
-def shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"\d+( *[,x] *\d+)*", extents := text.strip("[]() ,")):
-        raise ValueError(f"{text!r} must be sizes with commas between them, such as 1,1000")
-    return tuple(map(int, re.split("[,x]", extents)))
+def _size(text: str) -> int | range:
+    least, _, most = text.partition("..")
+    if most and int(most) < int(least):
+        raise ValueError(f"the range {text} must go from its least size to its most")
+    return range(int(least), int(most) + 1) if most else int(least)
+
+
+def shape(text: str) -> tuple[int | range, ...]:
+    if text == "[]":
+        return ()
+    if not re.fullmatch(rf"{_SIZE}( *[,x] *{_SIZE})*", extents := text.strip("[]() ,")):
+        raise ValueError(f"{text!r} must be sizes or ranges with commas between them, such as 1,1000 or 1,100..5000")
+    return tuple(map(_size, re.split(" *[,x] *", extents)))
 
 
 def named_input(text: str) -> tuple[str, Generated]:
@@ -46,11 +56,14 @@ def named_input(text: str) -> tuple[str, Generated]:
     return name, Generated(shape(extents), DTYPES_BY_NAME[dtype], int(below) if below else None)
 
 
-def renaming(text: str) -> tuple[str, str]:
-    ours, _, theirs = text.partition("=")
-    if not ours or not theirs:
-        raise ValueError(f"{text!r} must be OURS=THEIRS, such as input=INPUT0")
-    return ours, theirs
+def pair(form: str) -> Any:
+    def parse(text: str) -> tuple[str, str]:
+        left, _, right = text.partition("=")
+        if not left or not right:
+            raise ValueError(f"{text!r} must be {form}")
+        return left, right
+
+    return parse
 
 
 def steps(kind: type[int] | type[float], highest: int) -> Any:

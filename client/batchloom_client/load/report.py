@@ -34,8 +34,18 @@ class Generator(Struct, frozen=True):
     """In an open loop, how long after its intended time each request was sent. Latency includes this."""
 
 
+class Kind(Struct, frozen=True):
+    """The requests of a mix that agree in dtypes, shapes and k."""
+
+    workload: str
+    ok: int
+    latency_ms: Spread | None
+
+
 class Report(Struct, frozen=True):
     server: str
+    interface: str
+    """The protocol and call that were measured. The others can be several times faster or slower."""
     workload: str
     concurrency: int | None
     rate: float | None
@@ -49,6 +59,8 @@ class Report(Struct, frozen=True):
     error_examples: dict[str, str]
     latency_ms: Spread | None
     """Of successful requests."""
+    kinds: list[Kind]
+    """Empty unless the workload is a mix of 16 kinds or fewer."""
     batches: Batches | None
     checked: int
     wrong: int

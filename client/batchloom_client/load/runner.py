@@ -12,8 +12,9 @@ from grpc import StatusCode
 
 from batchloom_client.load import checking, pacing
 from batchloom_client.load.drivers import Driver, Reply, Send
+from batchloom_client.load.mix import Mix
 from batchloom_client.load.pacing import now
-from batchloom_client.load.report import Generator, Report
+from batchloom_client.load.report import Generator, Kind, Report
 from batchloom_client.load.tally import Tally
 from batchloom_client.load.workload import Outputs, Workload
 from batchloom_proto.errors import BatchloomError, expired, invalid
@@ -33,7 +34,7 @@ class Progress(NamedTuple):
 
 async def run_load(
     driver: Driver,
-    workload: Workload,
+    workload: Workload | Sequence[Workload],
     *,
     concurrency: int | None = None,
     rate: float | None = None,
@@ -46,6 +47,8 @@ async def run_load(
 ) -> Report:
     """Keep `concurrency` requests in flight, or send `rate` a second. Times are in seconds.
 
+    Several workloads are a mix, in which each has an equal share.
+
     Raises BatchloomError if a trial request fails for any reason but load. `patience` bounds the wait for that
     request, and for those still in flight at the end.
     """
@@ -57,11 +60,14 @@ async def run_load(
     if not 0 <= warm_up < math.inf:
         raise invalid(f"warm_up={warm_up} must be a finite number, 0 or more")
 
-    sends = [driver.prepare(workload, request) for request in workload.requests]
-    await _send_alone(sends[0], patience)
+    mix = Mix([workload] if isinstance(workload, Workload) else workload)
+    prepared = {turn: driver.prepare(turn.workload, turn.request) for turn in dict.fromkeys(mix.turns)}
+    sends = [prepared[turn] for turn in mix.turns]
+    for position, *_ in mix.kinds or [[0]]:
+        await _send_alone(sends[position], patience)
+    max_samples = min(max(_SAMPLE_BYTES // (mix.largest_request_bytes + 1), 8), _MAX_SAMPLES)
     start = now() + int(warm_up * 1e9)
-    max_samples = min(max(_SAMPLE_BYTES // (workload.request_bytes + 1), 8), _MAX_SAMPLES)
-    tally = Tally(start, start + int(duration * 1e9), max_samples)
+    tally = Tally(start, start + int(duration * 1e9), max_samples, mix.kinds)
     watcher = asyncio.create_task(_watch(tally, on_progress))
     try:
         with contextlib.suppress(TimeoutError):
@@ -75,12 +81,13 @@ async def run_load(
         watcher.cancel()
     tally.fold()
 
-    verdicts = await _check(driver, workload, sends, tally.samples, patience) if check else []
+    verdicts = await _check(driver, mix, sends, tally.samples, patience) if check else []
     faults = [verdict for verdict in verdicts if verdict]
     ok, failed = len(tally.latency_micros), tally.errors.total()
     return Report(
         server=str(driver),
-        workload=str(workload),
+        interface=driver.interface,
+        workload=str(mix),
         concurrency=concurrency,
         rate=rate,
         seconds=duration,
@@ -90,6 +97,10 @@ async def run_load(
         error_rate=failed / max(ok + failed, 1),
         error_examples=tally.error_examples,
         latency_ms=tally.latency_micros.spread(1000) if ok else None,
+        kinds=[
+            Kind(mix.label_of(positions), len(micros), micros.spread(1000) if micros else None)
+            for positions, micros in tally.kinds
+        ],
         batches=tally.batches.summary(),
         checked=len(verdicts),
         wrong=len(faults),
@@ -138,15 +149,15 @@ def judge_generator(tally: Tally, busy: float) -> Generator:
 
 
 async def _check(
-    driver: Driver, workload: Workload, sends: Sequence[Send], samples: Sequence[tuple[int, Reply]], patience: float
+    driver: Driver, mix: Mix, sends: Sequence[Send], samples: Sequence[tuple[int, Reply]], patience: float
 ) -> list[str | None]:
     """The fault, or None, in each sample that can be checked. A user's op is held to the answer it gives alone."""
     wanted: dict[int, Outputs | None] = {}
     verdicts = []
     for position, reply in samples:
-        request = workload.requests[position]
+        turn = mix.turns[position]
         if position not in wanted:
-            wanted[position] = workload.expected(position)
+            wanted[position] = turn.expected()
             if wanted[position] is None:
                 try:
                     alone = await _send_alone(sends[position], patience)
@@ -156,7 +167,7 @@ async def _check(
         if (want := wanted[position]) is not None:
             try:
                 got = driver.outputs(reply)
-                verdicts.append(checking.fault(workload, request, got, want, driver.breaks_ties_by_index))
+                verdicts.append(checking.fault(turn.workload, turn.request, got, want, driver.breaks_ties_by_index))
             except BatchloomError as error:
                 verdicts.append(f"the reply cannot be read: {error.message}")
     return verdicts

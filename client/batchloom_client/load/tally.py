@@ -6,14 +6,15 @@ Throughput counts the replies that arrive in the window, so a backlog that drain
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from batchloom_client.load.drivers import Reply
 from batchloom_client.load.report import Batches, Spread
 from batchloom_client.results import Receipt
+from batchloom_proto.tensors import Array
 
 _HIGHEST = 2**40
 _BITS = 8  # Values that agree in their first eight bits are within 1% of each other, and share a bucket.
@@ -21,14 +22,16 @@ _PER_DOUBLING = 2 ** (_BITS - 1)
 _SHARES = (0.5, 0.9, 0.99, 0.999)
 
 
-def _bucket_of(values: NDArray[np.int64]) -> NDArray[np.int64]:
+def _bucket_of(values: Array) -> Array:
     shift = np.maximum(np.frexp(values)[1] - _BITS, 0).astype(np.int64)
-    return shift * _PER_DOUBLING + (values >> shift)
+    buckets: Array = shift * _PER_DOUBLING + (values >> shift)
+    return buckets
 
 
-def _lowest_in(buckets: NDArray[np.int64]) -> NDArray[np.int64]:
+def _lowest_in(buckets: Array) -> Array:
     shift = np.maximum(buckets // _PER_DOUBLING - 1, 0)
-    return (buckets - shift * _PER_DOUBLING) << shift
+    values: Array = (buckets - shift * _PER_DOUBLING) << shift
+    return values
 
 
 class Distribution:
@@ -89,17 +92,20 @@ class _BatchTally:
 class Tally:
     """Times are in nanoseconds."""
 
-    def __init__(self, start: int, end: int, max_samples: int) -> None:
+    def __init__(self, start: int, end: int, max_samples: int, kinds: Iterable[Sequence[int]] = ()) -> None:
         self.start, self.end = start, end
         self.latency_micros, self.late_micros = Distribution(), Distribution()
+        self.kinds = [(np.array(positions), Distribution()) for positions in kinds]
+        """The positions of each kind of request in a mix, and its latency in microseconds."""
         self.batches = _BatchTally()
         self.replies_in_window = 0
         self.errors: Counter[str] = Counter()
         self.error_examples: dict[str, str] = {}
         self.samples: list[tuple[int, Reply]] = []
-        """(the request's position in the workload, its reply), spread evenly over the run."""
+        """(the request's position in the rotation, its reply), spread evenly over the run."""
         self.late: list[int] = []
         """How late each request was sent, since the last fold."""
+        self._positions: list[int] = []
         self._due: list[int] = []
         self._ended: list[int] = []
         self._receipts: list[Sequence[Receipt]] = []
@@ -110,6 +116,7 @@ class Tally:
         if due < self.start:
             self.replies_in_window += self.start <= now < self.end
             return
+        self._positions.append(position)
         self._due.append(due)
         self._ended.append(now)
         self._receipts.append(reply.receipts)
@@ -131,7 +138,11 @@ class Tally:
 
     def fold(self) -> None:
         due, ended = np.array(self._due, np.int64), np.array(self._ended, np.int64)
-        self.latency_micros.add((ended - due) // 1000)
+        self.latency_micros.add(micros := (ended - due) // 1000)
+        if self.kinds:
+            answered = np.array(self._positions, np.int64)
+            for positions, latency in self.kinds:
+                latency.add(micros[np.isin(answered, positions)])
         self.replies_in_window += int((ended < self.end).sum())
         receipts: Counter[Receipt] = Counter()
         for own, alike in itertools.groupby(self._receipts):  # Neighbours share theirs, which are then hashed once.
@@ -141,4 +152,4 @@ class Tally:
         self.batches.add(receipts)
         if self.late:
             self.late_micros.add(np.array(self.late, np.int64) // 1000)
-        self._due, self._ended, self._receipts, self.late = [], [], [], []
+        self._positions, self._due, self._ended, self._receipts, self.late = [], [], [], [], []

@@ -47,6 +47,8 @@ def live_progress(duration: float) -> Iterator[Callable[[Progress], None] | None
 
 def _spreads(report: Report) -> Iterator[tuple[str, Spread | None]]:
     yield "latency, ms", report.latency_ms
+    for number, kind in enumerate(report.kinds, 1):
+        yield f"  of kind {number}, ms", kind.latency_ms
     yield "  sent late, ms", report.generator.late_ms
     if report.batches:
         yield "  in the queue, ms", report.batches.queue_ms
@@ -59,9 +61,12 @@ def print_report(console: Console, report: Report) -> None:
         console.print(text, style=style, soft_wrap=True)
 
     line(f"{report.workload} on {report.server}, {report.load} for {report.seconds:g} s", "bold")
+    line(f"Interface: {report.interface}")
     line(f"{report.throughput:,.0f} requests a second; {report.ok:,} OK, {sum(report.errors.values()):,} errors")
     for status, count in report.errors.items():
         line(f"  {count:,} {status}, such as {report.error_examples[status]!r}", "red")
+    for number, kind in enumerate(report.kinds, 1):
+        line(f"  kind {number}: {kind.workload}, {kind.ok:,} OK")
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2))
     table.add_column(no_wrap=True)
     for heading in ("mean", "p50", "p90", "p99", "p99.9", "max"):

@@ -2,17 +2,15 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Unpack
 
 import grpc
-import numpy as np
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from batchloom_client.channel import Tls, from_rpc_error
-from batchloom_client.forms import Priority, as_text
 from batchloom_client.load.drivers import UnaryDriver
+from batchloom_client.load.v2_model import Model, ModelOptions, receipts_in
 from batchloom_client.load.workload import Inputs, Outputs, Workload
 from batchloom_client.results import Receipt
 from batchloom_proto import errors
@@ -21,30 +19,20 @@ from batchloom_proto.compat import v2
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.wire import DEFAULT_ADDRESS
 
-_RECEIPT_NUMBERS = ("batch_id", "size", "padded_size", "queue_micros", "compute_micros")
-_LOW_PRIORITY = 2  # In Triton's scheme, 1 is the highest.
-
 
 class V2Reply(NamedTuple):
     response: pb.ModelInferResponse
 
     @property
     def receipts(self) -> tuple[Receipt, ...]:
-        found = self.response.parameters
-        if "padded_size" not in found:
-            return ()
-        numbers = {name: found[name].int64_param for name in _RECEIPT_NUMBERS}
-        return (Receipt(**numbers, reason=found["reason"].string_param.lower()),)
+        return receipts_in(v2.parameters_of(self.response))
 
 
 class V2Driver(UnaryDriver):
-    """ModelInfer.
-
-    `names` maps our names for inputs, outputs and k to the model's. `batch_axis` adds a leading axis of 1 to each
-    input and takes it off each output, for a model that batches whole requests.
-    """
+    """ModelInfer."""
 
     method = f"/{v2.SERVICE}/ModelInfer"
+    interface = "KServe v2 gRPC, one ModelInfer call a request"
     breaks_ties_by_index = False
 
     def __init__(
@@ -53,34 +41,13 @@ class V2Driver(UnaryDriver):
         *,
         tls: Tls | None = None,
         timeout: float | None = None,
-        priority: Priority = "high",
-        batching_queue: str = "",
-        model: str | None = None,
-        names: Mapping[str, str] = {},
-        k_as: Literal["parameter", "tensor", "none"] = "parameter",
-        batch_axis: bool = False,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__(target, tls=tls, timeout=timeout)
-        self._model = model
-        self._names = {ours: as_text(theirs, "a tensor's name") for ours, theirs in names.items()}
-        self._k_as = k_as
-        self._batch_axis = batch_axis
-        self._parameters: dict[str, int | str] = {}
-        if priority == "low":
-            self._parameters["priority"] = _LOW_PRIORITY
-        if batching_queue:
-            self._parameters["batching_queue"] = as_text(batching_queue, "batching_queue")
+        self._model = Model(**options)
 
     def message(self, workload: Workload, request: Inputs) -> pb.ModelInferRequest:
-        inputs, parameters = dict(request), dict(self._parameters)
-        if workload.k is not None and self._k_as == "parameter":
-            parameters[self._names.get("k", "k")] = workload.k
-        if self._batch_axis:
-            inputs = {name: x[None] for name, x in inputs.items()}
-        if workload.k is not None and self._k_as == "tensor":
-            inputs["k"] = np.full((1, 1), min(workload.k, 2**31 - 1), np.int32)
-        renamed = {self._names.get(name, name): x for name, x in inputs.items()}
-        return v2.infer_request(as_text(self._model or workload.op, "model"), renamed, parameters)
+        return v2.infer_request(*self._model.request(workload, request))
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
         return self.message(workload, request).SerializeToString()
@@ -89,9 +56,7 @@ class V2Driver(UnaryDriver):
         return V2Reply(pb.ModelInferResponse.FromString(raw))
 
     def outputs(self, reply: V2Reply) -> Outputs:
-        ours = {theirs: name for name, theirs in self._names.items()}
-        found = v2.outputs_of(reply.response)
-        return {ours.get(n, n): x[0, ...] if self._batch_axis and x.shape[:1] == (1,) else x for n, x in found.items()}
+        return self._model.outputs(v2.outputs_of(reply.response))
 
 
 class _Stream:
@@ -163,6 +128,7 @@ class V2StreamDriver(V2Driver):
     """Triton's ModelStreamInfer. A timeout is kept here, and the server is not told of it."""
 
     stream_method = f"/{v2.SERVICE}/ModelStreamInfer"
+    interface = "KServe v2 gRPC, Triton's ModelStreamInfer"
     _stream: _Stream | None = None
 
     async def send(self, raw: bytes) -> V2Reply:
@@ -178,6 +144,3 @@ class V2StreamDriver(V2Driver):
             self._stream.reader.cancel()
             await asyncio.wait([self._stream.reader])
         await super().close()
-
-    def __str__(self) -> str:
-        return f"{self._target}, ModelStreamInfer"

@@ -1,45 +1,55 @@
 """The requests of a load test: generated, or read from the user's files."""
 
 import os
-import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from batchloom_client import reference
+from batchloom_client.load import files
 from batchloom_proto.errors import invalid, quoted
 from batchloom_proto.tensors import Array, DType, canonical, checked_size, dtype_name, memory_bytes
 
-Inputs = Mapping[str, Array]
+Inputs = files.Inputs
 Outputs = Mapping[str, Array]
 
-BUILT_IN_INPUTS = {"top_k": ("input",), "segment_max": ("data", "segment_ids")}
+BUILT_IN_INPUTS = {"top_k": ("input",), "segment_max": ("data", "segment_ids"), "batch": ("input",)}
+"""The op "batch" is a round trip through Batch and Unbatch."""
 DISTINCT = 64
 """Replaying one input would train the server's branch predictor and flatter it."""
 _POOL_BYTES = 256 * 2**20
 _MAX_REQUEST_BYTES = 2000 * 2**20
+_MAX_LISTED = 4
 
 
 class Generated(NamedTuple):
-    """Random elements. Floats are standard normal. Integers are from 0 to `below`, or else span their dtype."""
+    """Random elements. Floats are standard normal. Integers are from 0 to `below`, or else span their dtype.
 
-    shape: Sequence[int]
+    A range in the shape is a size that is drawn for each request. Inputs with the same range get the same size.
+    """
+
+    shape: Sequence[int | range]
     dtype: DTypeLike = "float32"
     below: int | None = None
 
-    def draw(self, rng: np.random.Generator) -> Array:
+    def largest_bytes(self, name: str) -> int:
+        shape = tuple(size[-1] if isinstance(size, range) else size for size in self.shape)
+        return checked_size(shape, name) * np.dtype(self.dtype).itemsize
+
+    def draw(self, rng: np.random.Generator, sizes: Mapping[range, int] = {}) -> Array:
+        shape = [sizes[size] if isinstance(size, range) else size for size in self.shape]
         dtype: DType = np.dtype(self.dtype)
         if dtype.kind == "b":
-            return rng.integers(2, size=self.shape, dtype=bool)
+            return rng.integers(2, size=shape, dtype=bool)
         if dtype.kind not in "iu":
-            return rng.standard_normal(self.shape, np.float64 if dtype.itemsize > 4 else np.float32).astype(dtype)
+            return rng.standard_normal(shape, np.float64 if dtype.itemsize > 4 else np.float32).astype(dtype)
         limits = np.iinfo(dtype)
         if self.below is not None and not 0 < self.below <= limits.max + 1:
             raise invalid(f"integers below {self.below} cannot be drawn as {dtype.name}")
         low, high = (limits.min, limits.max) if self.below is None else (0, self.below - 1)
-        drawn: Array = rng.integers(low, high, self.shape, dtype, endpoint=True)
+        drawn: Array = rng.integers(low, high, shape, dtype, endpoint=True)
         return drawn
 
 
@@ -80,15 +90,17 @@ class Workload:
         seed: int = 0,
     ) -> Self:
         """`distinct` requests, or as many as fit 256 MiB. `segments` adds `segment_ids` for the first input's rows."""
-        nbytes = sum(checked_size(tuple(x.shape), name) * np.dtype(x.dtype).itemsize for name, x in inputs.items())
+        nbytes = sum(x.largest_bytes(name) for name, x in inputs.items())
         if nbytes > _MAX_REQUEST_BYTES:
             raise invalid(f"one request would have {nbytes} bytes; a message holds at most {_MAX_REQUEST_BYTES}")
         rng = np.random.default_rng(seed)
+        ranges = [size for x in inputs.values() for size in x.shape if isinstance(size, range)]
         requests = []
         for _ in range(min(distinct, max(_POOL_BYTES // max(nbytes, 1), 1))):
-            request = {name: x.draw(rng) for name, x in inputs.items()}
+            sizes = {each: each[rng.integers(len(each))] for each in ranges}
+            request = {name: x.draw(rng, sizes) for name, x in inputs.items()}
             if segments is not None:
-                request["segment_ids"] = _segment_ids(rng, _rows(request), segments)
+                request["segment_ids"] = _segment_ids(rng, files.row_count(request), segments)
             requests.append(request)
         return cls(op, requests, k)
 
@@ -97,8 +109,20 @@ class Workload:
         cls, op: str, paths: Iterable[str | os.PathLike[str]], *, k: int | None = None, rows: int | None = None
     ) -> Self:
         """Each .npy or .npz file is one request, or is cut into requests of `rows` rows."""
-        whole = [_read(op, os.fspath(path)) for path in paths]
-        return cls(op, whole if rows is None else [part for request in whole for part in _cut(request, rows)], k)
+        names = BUILT_IN_INPUTS.get(op, ())
+        whole = [files.read_arrays(os.fspath(path), op, names[0] if len(names) == 1 else None) for path in paths]
+        return cls(op, whole if rows is None else [part for request in whole for part in files.cut(request, rows)], k)
+
+    @classmethod
+    def read_text(
+        cls, op: str, paths: Mapping[str, str | os.PathLike[str]], *, k: int | None = None, rows: int = 1
+    ) -> Self:
+        """Each input has a UTF-8 file, with one string a line. A request takes the next `rows` lines of each."""
+        lines = {name: files.read_lines(os.fspath(path)) for name, path in paths.items()}
+        if len(set(map(len, lines.values()))) > 1:
+            counts = ", ".join(f"{paths[name]} has {len(own):,}" for name, own in lines.items())
+            raise invalid(f"the files must have the same number of lines that are not blank, but {counts}")
+        return cls(op, files.cut(lines, rows), k)
 
     def expected(self, position: int) -> Outputs | None:
         """The reference's answer to a request. None for a user's op, which has no reference."""
@@ -108,6 +132,8 @@ class Workload:
                 self._expected[position] = dict(zip(("values", "indices"), reference.top_k(request["input"], self.k)))
             elif self.op == "segment_max":
                 self._expected[position] = {"output": reference.segment_max(request["data"], request["segment_ids"])}
+            elif self.op == "batch":
+                self._expected[position] = {"output": request["input"]}
         return self._expected.get(position)
 
     @property
@@ -115,39 +141,25 @@ class Workload:
         return sum(map(memory_bytes, self.requests[0].values()))
 
     def __str__(self) -> str:
-        parts = [f"{name} {dtype_name(x.dtype)} {list(x.shape)}" for name, x in self.requests[0].items()]
-        return f"{self.op}({', '.join(parts + [f'k={self.k}'] * (self.k is not None))})"
+        return label(self.op, self.requests, {self.k})
 
 
-def _rows(request: Inputs) -> int:
-    counts = {name: x.shape[:1] for name, x in request.items()}
-    if len(set(counts.values())) != 1 or () in counts.values():
-        shapes = {name: list(x.shape) for name, x in request.items()}
-        raise invalid(f"the inputs have shapes {quoted(shapes)}; they must all have the same number of rows")
-    return len(next(iter(request.values())))
+def _values(numbers: Iterable[int]) -> str:
+    distinct = sorted(set(numbers))
+    return "|".join(map(str, distinct)) if len(distinct) <= _MAX_LISTED else f"{distinct[0]}..{distinct[-1]}"
 
 
-def _read(op: str, path: str) -> Inputs:
-    try:
-        with open(path, "rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        # numpy takes any other kind of file for a pickle, and suggests loading it unsafely.
-        reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
-        raise invalid(f"{path} cannot be read as .npy or .npz: {reason}") from None
-    if op == "top_k" and len(arrays) == 1:
-        return {"input": arrays.popitem()[1]}
-    if "" in arrays:
-        raise invalid(f"{path} has no names; {op} needs an .npz file with an array for each input")
-    return arrays
-
-
-def _cut(request: Inputs, rows: int) -> list[Inputs]:
-    parts: list[Inputs] = []
-    for start in range(0, _rows(request), rows):
-        part = {name: x[start : start + rows] for name, x in request.items()}
-        if (ids := part.get("segment_ids")) is not None and ids.dtype.kind in "iu":
-            part["segment_ids"] = ids - ids[0]
-        parts.append(part)
-    return parts
+def label(op: str, requests: Iterable[Inputs], ks: Collection[int | None]) -> str:
+    """Such as `top_k(input float32 [1, 100|5000], k=1..64)`, which names every size that varies."""
+    alike: dict[tuple[str, DType, int], list[Array]] = {}
+    for request in requests:
+        for name, x in request.items():
+            alike.setdefault((name, x.dtype, x.ndim), []).append(x)
+    parts = []
+    for (name, dtype, _), arrays in alike.items():
+        parts.append(f"{name} {dtype_name(dtype)} [{', '.join(map(_values, zip(*(x.shape for x in arrays))))}]")
+        if dtype.hasobject and (lengths := [len(string) for x in arrays for string in x.flat]):
+            parts[-1] += f" of {_values(lengths)} bytes"
+    if given := [k for k in ks if k is not None]:
+        parts.append(f"k={_values(given)}")
+    return f"{op}({', '.join(parts)})"
