@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs lock
+.PHONY: demo test lint stubs lock arm
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -24,7 +24,12 @@ stubs: .venv/installed
 LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
 lock:
 	$(LOCK) pyproject.toml --all-extras --group dev -o requirements/dev.lock
-	$(LOCK) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
+	$(LOCK) pyproject.toml --all-extras -c requirements/dev.lock -o requirements/runtime.lock
+
+# Checks that everything in the image has a wheel for Arm.
+arm: .venv/installed
+	$(BIN)/uv pip install -q -p .venv --dry-run --no-deps --only-binary :all: --target .venv-arm \
+		--python-platform aarch64-manylinux_2_36 --python-version 3.11 -r requirements/runtime.lock
 
 .venv/installed: pyproject.toml requirements/dev.lock
 	$(PYTHON) -m venv .venv
