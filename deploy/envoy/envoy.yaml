@@ -1,12 +1,36 @@
 # Envoy in front of batchloom replicas. The name `replica` must resolve to all of them.
 # There is no admin listener, since whoever reaches one can stop the proxy.
+
+# Envoy closes a connection on which many calls are cancelled, which would fail the other calls on it. Timeouts and
+# cancellations are ordinary here, so this and stream_reset_* below are raised. Lower them for untrusted clients.
+layered_runtime:
+  layers:
+    - name: static
+      static_layer: {overload.premature_reset_total_stream_count: 1000000000}
+
+# The buffers below are large, so their total is bounded: near 2 GiB the largest are dropped and new calls refused.
+overload_manager:
+  refresh_interval: 0.05s
+  buffer_factory_config: {minimum_account_to_track_power_of_two: 20}
+  resource_monitors:
+    - name: envoy.resource_monitors.fixed_heap
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.fixed_heap.v3.FixedHeapConfig
+        max_heap_size_bytes: 2147483648
+  actions:
+    - name: envoy.overload_actions.reset_high_memory_stream
+      triggers: [{name: envoy.resource_monitors.fixed_heap, scaled: {scaling_threshold: 0.8, saturation_threshold: 0.95}}]
+    - name: envoy.overload_actions.stop_accepting_requests
+      triggers: [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.95}}]
+
 static_resources:
   listeners:
     - name: grpc
       address:
         socket_address: {address: 0.0.0.0, port_value: 8500}
-      # Envoy drops a reply that it is still holding back for a full buffer when a replica closes its connection.
-      per_connection_buffer_limit_bytes: 16777216
+      # Envoy drops a reply that it is holding back for a full buffer when the replica closes an aged or draining
+      # connection. So a slow client's buffers have room for a whole reply of --max-message-bytes.
+      per_connection_buffer_limit_bytes: 1073741824
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -18,6 +42,12 @@ static_resources:
                 stream_idle_timeout: 0s
                 http2_protocol_options:
                   connection_keepalive: &pings {interval: 20s, timeout: 20s}
+                  initial_stream_window_size: 285212672 # 272 MiB. It is also the size of a call's buffer.
+                  initial_connection_window_size: 1073741824
+                  max_concurrent_streams: 100000 # With the default of 1,024, a larger batch could never fill.
+                  max_outbound_frames: 1000000
+                  stream_reset_burst: 1000000
+                  stream_reset_rate: 1000000
                 route_config:
                   virtual_hosts:
                     - name: batchloom
@@ -81,6 +111,7 @@ static_resources:
           explicit_http_config:
             http2_protocol_options:
               connection_keepalive: *pings
+              max_concurrent_streams: 100000
 
     - name: by_shared_name
       lb_policy: RING_HASH
