@@ -1,4 +1,6 @@
-FROM python:3.11-slim-bookworm AS build
+ARG BASE=python:3.11-slim-bookworm
+
+FROM $BASE AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 # The dependencies come first, so that a change to the source reuses their layer.
@@ -13,7 +15,7 @@ RUN python -m pip --python /opt/batchloom/bin/python install --no-deps .
 # Compiles the kernels into the installed package, from where any user can load them.
 RUN /opt/batchloom/bin/python -c "from batchloom_server.ops import kernels; kernels.warm_up()"
 
-FROM python:3.11-slim-bookworm
+FROM $BASE
 COPY --from=build /opt/batchloom /opt/batchloom
 # A new volume takes its owner from the directory that it covers.
 RUN install -d -o 10001 -g 10001 /run/batchloom

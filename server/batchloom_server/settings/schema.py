@@ -129,9 +129,10 @@ class Settings(Batching, frozen=True, kw_only=True):
     ] = field(default_factory=lambda: share_of_memory(1 / 4, 1024 * MIB))
     max_queued_requests: Annotated[Count, _help("Most requests admitted and not yet answered.")] = 16384
     receive_window_bytes: Annotated[
-        Annotated[int, Meta(ge=16384, le=_INT32_MAX)] | None,
-        _help("Most that gRPC buffers for a call that is not being read. Default: gRPC tunes it for speed."),
-    ] = None
+        int,
+        Meta(ge=16384, le=_INT32_MAX),
+        _help("Most that gRPC buffers for a call that is not being read. Raise it for distant clients."),
+    ] = 65536
     max_batchers: Annotated[Count, _help("Most queues that Batch callers can have at once.")] = 1024
     shared_memory_dir: Annotated[
         Text | None, _help("A directory on tmpfs through which clients on this host pass large tensors.")
