@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from batchloom_server.engine.clock import Clock, SystemClock
 from batchloom_server.service import Service
 from batchloom_server.settings.schema import Settings, SettingsError
+from batchloom_server.telemetry.traffic import Traffic
 from batchloom_server.transports import listeners
 from batchloom_server.transports.grpc.server import GrpcTransport
 
@@ -48,13 +49,16 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
         stack.callback(tracing.close)
     if http is None:
         return None
+    from batchloom_server.api.probes import probe_routes
     from batchloom_server.telemetry.metrics import Metrics
-    from batchloom_server.transports.http_server import HttpServer
+    from batchloom_server.transports.http.server import HttpTransport
 
     metrics = Metrics(service)
     service.engine.observers.append(metrics)
-    server = HttpServer(http, service, metrics.registry)
-    stack.push_async_callback(server.stop)
+    routes = probe_routes(metrics.registry, service.is_live, service.is_ready)
+    # With a Traffic of its own, so that probes and scrapes are not counted as requests.
+    server = HttpTransport(routes, http, service.settings, service.engine.budget, Traffic(), is_guarded=False)
+    stack.push_async_callback(server.stop, _FLUSH_SECONDS)
     return str(server.address)
 
 
