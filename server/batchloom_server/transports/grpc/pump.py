@@ -6,11 +6,15 @@ place, so a busy server makes no hand-offs and an idle one uses no CPU.
 
 import asyncio
 import contextlib
+import os
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 
 from batchloom_server.transports.grpc.binding import Core, Event
 
+_SPIN_SECONDS = 200e-6
 _TURN_COST = 1024
 _BYTES_PER_COST = 4096
 
@@ -21,13 +25,22 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._may_wait = threading.Lock()
         self._left = 0
-        self.after_turn: list[Callable[[], None]] = []
-        """What to call, once, when this turn has taken its events."""
+        self._empty_since = 0.0
+        self._is_lively = False
+        self._is_in_turn = False
+        self._afterwards: deque[Callable[[], None]] = deque()
         self.is_behind = False
         """Whether the last turn left events in the queue."""
         self.ended: asyncio.Future[None] = self._loop.create_future()
         """Done once the core is closed and its last event has run."""
         threading.Thread(target=self._wait, name="batchloom-grpc", daemon=True).start()
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        """Call it when this turn has taken its events, or outside a turn, when the loop is next free."""
+        if self._is_in_turn:
+            self._afterwards.append(callback)
+        else:
+            self._loop.call_soon(callback)
 
     def charge(self, size: int) -> None:
         """Shorten this turn for a message that it has taken."""
@@ -47,9 +60,11 @@ class Pump:
         poll = self._poll
         event = first.pop() if first else poll(0)
         if event.tag is None:
-            self._may_wait.release()
-            return
-        self._left = _TURN_COST
+            return self._rest()
+        if self._empty_since:
+            self._is_lively = time.monotonic() - self._empty_since < _SPIN_SECONDS
+            self._empty_since = 0.0
+        self._left, self._is_in_turn = _TURN_COST, True
         try:
             while (done := event.tag) is not None:
                 done(event)
@@ -59,7 +74,18 @@ class Pump:
                 event = poll(0)
             self.is_behind = done is not None
             del event, done
-            while self.after_turn:
-                self.after_turn.pop(0)()
+            while self._afterwards:
+                self._afterwards.popleft()()
         finally:
+            self._is_in_turn = False
             self._loop.call_soon(self._turn)
+
+    def _rest(self) -> None:
+        """A hand-off costs more than a small call, so if the last event came quickly, look again for a moment."""
+        now = time.monotonic()
+        self._empty_since = self._empty_since or now
+        if self._is_lively and now - self._empty_since < _SPIN_SECONDS:
+            os.sched_yield()  # gRPC's own threads may need this core to produce the event.
+            self._loop.call_soon(self._turn)
+        else:
+            self._may_wait.release()

@@ -16,11 +16,12 @@ from batchloom_server.telemetry.traffic import Traffic
 from batchloom_server.transports.certificates import Certificates
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Core, Event
+from batchloom_server.transports.grpc.corks import Corks
 from batchloom_server.transports.grpc.intake import Intake
 from batchloom_server.transports.grpc.pump import Pump
 from batchloom_server.transports.grpc.shared import Shared
 from batchloom_server.transports.grpc.streams import StreamCall
-from batchloom_server.transports.grpc.unary import UnaryMethod
+from batchloom_server.transports.grpc.unary import Outbox, UnaryMethod
 from batchloom_server.transports.listeners import Address, TcpAddress, UnixAddress
 
 _ACCEPTS = 64  # For each method, the calls that gRPC can make ready while the loop is busy.
@@ -32,6 +33,7 @@ def _options(settings: Settings) -> dict[str, int]:
     options = {
         # Otherwise a second server silently shares the port.
         "grpc.so_reuseport": 0,
+        "grpc.enable_channelz": 0,
         "grpc.max_receive_message_length": settings.max_wire_bytes,
         # gRPC cancels calls that the loop has not picked up, from 1,000 on. Overload is ours to answer, with pushback.
         "grpc.server.max_pending_requests": 100_000,
@@ -85,9 +87,10 @@ class GrpcTransport:
             raise
         self._core.start()
         self._accept(None, lambda arrival: binding.end(arrival.call, _UNKNOWN_METHOD, True, False, lambda _: None))
+        outbox = Outbox(self._shared, Corks({each.port for each in bound if isinstance(each, TcpAddress)}))
         for path, method in self._methods.items():
             if isinstance(method, Unary):
-                self._accept(path, partial(self._intake.admit, UnaryMethod(path, method, self._shared)))
+                self._accept(path, partial(self._intake.admit, UnaryMethod(path, method, self._shared, outbox)))
             else:
                 self._accept(path, partial(StreamCall, path, method, self._shared))
         return bound

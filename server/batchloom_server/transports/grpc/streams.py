@@ -91,7 +91,7 @@ class StreamCall:
     def _was_read(self, event: Event) -> None:
         self._is_read_pending = False
         if not self._received:
-            self._shared.pump.after_turn.append(self._hand_over)
+            self._shared.pump.soon(self._hand_over)
         message = binding.message_of(event)
         if message is None:
             self._is_half_closed = True

@@ -1,6 +1,7 @@
 """Unary calls, from the read of the request until the reply has left."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from batchloom_proto import errors
@@ -8,13 +9,49 @@ from batchloom_proto.errors import BatchloomError
 from batchloom_server.api.calls import Unary
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Event
+from batchloom_server.transports.grpc.corks import Corks
 from batchloom_server.transports.grpc.shared import Shared, as_status, find_header
+
+_WORTH_A_CORK = 3
+
+
+class Outbox:
+    """Sends the replies that a turn makes, together."""
+
+    def __init__(self, shared: Shared, corks: Corks) -> None:
+        self._shared = shared
+        self._corks = corks
+        self._replies: list[tuple[UnaryCall, bytes]] = []
+
+    def add(self, call: "UnaryCall", message: bytes) -> None:
+        if not self._replies:
+            self._shared.pump.soon(self._send)
+        self._replies.append((call, message))
+
+    def _send(self) -> None:
+        replies, self._replies = self._replies, []
+        shared = self._shared
+        if shared.is_closed:
+            for call, _ in replies:
+                call.left()
+            return
+        now, writing = shared.now(), shared.writing
+        try:
+            if len(replies) >= _WORTH_A_CORK:
+                counts = Counter([call.connection for call, _ in replies])
+                self._corks.cork([peer for peer, count in counts.items() if count >= _WORTH_A_CORK])
+            for call, message in replies:
+                writing[call] = now
+                binding.answer(call.handle, message, call.is_watched, call.left)
+        finally:
+            self._corks.uncork()
 
 
 class UnaryMethod:
     """Collects the calls that a turn reads, and hands them over together."""
 
-    def __init__(self, path: str, method: Unary, shared: Shared) -> None:
+    def __init__(self, path: str, method: Unary, shared: Shared, outbox: Outbox) -> None:
+        self.outbox = outbox
         self.path = path
         self.shared = shared
         self.is_probe = method.is_probe
@@ -24,7 +61,7 @@ class UnaryMethod:
 
     def add(self, call: "UnaryCall") -> None:
         if not self._ready:
-            self.shared.pump.after_turn.append(self._hand_over)
+            self.shared.pump.soon(self._hand_over)
         self._ready.append(call)
 
     def _hand_over(self) -> None:
@@ -50,12 +87,12 @@ class UnaryCall:
     __slots__ = (
         "_gone",
         "_headers",
-        "_is_watched",
         "arrived",
         "connection",
         "deadline",
         "handle",
         "has_ended",
+        "is_watched",
         "message",
         "method",
         "timeout",
@@ -70,7 +107,7 @@ class UnaryCall:
         self.deadline = binding.deadline_of(arrival)
         self.timeout: int | None = None
         self.message = b""
-        self.has_ended = self._is_watched = False
+        self.has_ended = self.is_watched = False
         self.unsent_bytes = 0
         self._headers = arrival.invocation_metadata
         self._gone: Callable[[], None] | None = None
@@ -89,21 +126,20 @@ class UnaryCall:
         self.unsent_bytes = size = len(message)
         shared.budget.held_bytes += size
         shared.traffic.unsent_bytes += size
-        shared.writing[self] = shared.now()
-        binding.answer(self.handle, message, self._is_watched, self._left)
+        self.method.outbox.add(self, message)
 
     def fail(self, error: BatchloomError) -> None:
         if self.has_ended or self.method.shared.is_closed:
             return
         self.has_ended, self._gone, self.message = True, None, b""
-        binding.end(self.handle, error, True, self._is_watched, self._left)
+        binding.end(self.handle, error, True, self.is_watched, self.left)
 
     def watch(self, gone: Callable[[], None]) -> None:
         if self.has_ended or self.method.shared.is_closed:
             return
         self._gone = gone
-        if not self._is_watched:
-            self._is_watched = True
+        if not self.is_watched:
+            self.is_watched = True
             binding.watch(self.handle, self._closed)
 
     def expire(self) -> None:
@@ -120,7 +156,7 @@ class UnaryCall:
             self.method.latencies.add(self.method.shared.now() - self.arrived)
             gone()
 
-    def _left(self, event: Event) -> None:
+    def left(self, event: Event | None = None) -> None:
         method = self.method
         shared = method.shared
         shared.budget.held_bytes -= self.unsent_bytes
