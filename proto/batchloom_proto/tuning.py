@@ -13,6 +13,8 @@ def tune() -> None:
     """Call before gRPC starts its threads, which inherit the scheduling policy."""
     # Requests leave almost no cyclic garbage, and each collection walks every request in flight.
     gc.set_threshold(20_000, 10, 10)
+    # gRPC lets go of the GIL about ten times a call. Beside a thread that computes in Python, each would cost 5 ms.
+    sys.setswitchinterval(50e-6)
     if sys.platform != "linux":
         return
     # gRPC wakes several threads for each message. Under SCHED_BATCH they do not preempt the loop.

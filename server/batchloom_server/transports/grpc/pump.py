@@ -1,6 +1,6 @@
 """Runs a completion queue's events on the event loop, a turn's worth at a time.
 
-The loop polls the queue itself for as long as it finds events. Only when it finds none does a thread wait in its
+The loop polls the queue itself for as long as it finds events. Only when they stop coming does a thread wait in its
 place, so a busy server makes no hand-offs and an idle one uses no CPU.
 """
 
@@ -31,6 +31,8 @@ class Pump:
         self._afterwards: deque[Callable[[], None]] = deque()
         self.is_behind = False
         """Whether the last turn left events in the queue."""
+        self.begin_turn: Callable[[], bool] = lambda: False
+        """Returns whether it needs another turn even if there are no events."""
         self.ended: asyncio.Future[None] = self._loop.create_future()
         """Done once the core is closed and its last event has run."""
         threading.Thread(target=self._wait, name="batchloom-grpc", daemon=True).start()
@@ -57,9 +59,9 @@ class Pump:
 
     def _turn(self, first: list[Event] | None = None) -> None:
         """`first` is emptied, so that the thread does not keep a message alive while it waits."""
-        poll = self._poll
+        poll, wants_another = self._poll, self.begin_turn()
         event = first.pop() if first else poll(0)
-        if event.tag is None:
+        if event.tag is None and not wants_another:
             return self._rest()
         if self._empty_since:
             self._is_lively = time.monotonic() - self._empty_since < _SPIN_SECONDS
@@ -82,7 +84,7 @@ class Pump:
 
     def _rest(self) -> None:
         """A hand-off costs more than a small call, so if the last event came quickly, look again for a moment."""
-        now = time.monotonic()
+        now, self.is_behind = time.monotonic(), False
         self._empty_since = self._empty_since or now
         if self._is_lively and now - self._empty_since < _SPIN_SECONDS:
             os.sched_yield()  # gRPC's own threads may need this core to produce the event.

@@ -23,8 +23,10 @@ from batchloom_server.transports.grpc.shared import Shared
 from batchloom_server.transports.grpc.streams import StreamCall
 from batchloom_server.transports.grpc.unary import Outbox, UnaryMethod
 from batchloom_server.transports.listeners import Address, TcpAddress, UnixAddress
+from batchloom_server.transports.memory import Trimmer
 
 _ACCEPTS = 64  # For each method, the calls that gRPC can make ready while the loop is busy.
+_MOST_ACCEPTS = 1024
 _SWEEP_SECONDS = 0.25
 _UNKNOWN_METHOD = BatchloomError(grpc.StatusCode.UNIMPLEMENTED, "the server has no such method")
 
@@ -74,6 +76,8 @@ class GrpcTransport:
         self._core = Core(_options(settings), methods)
         self._shared = Shared(Pump(self._core), budget, traffic)
         self._intake = Intake(self._shared)
+        self._shared.pump.begin_turn = self._intake.begin_turn
+        self._trimmer = Trimmer()
         self._is_accepting = True
 
     async def start(self, addresses: Sequence[Address]) -> list[Address]:
@@ -112,11 +116,17 @@ class GrpcTransport:
         self._core.close()
 
     def _accept(self, path: str | None, take: Callable[[Event], object]) -> None:
-        core, shared = self._core, self._shared
+        core, shared, pump = self._core, self._shared, self._shared.pump
+        accepts = _ACCEPTS
 
         def arrived(event: Event) -> None:
+            nonlocal accepts
             if self._is_accepting:
                 core.accept(path, arrived)
+                # Calls are then taken faster than they are read, so they wait where they can be seen and shed.
+                if pump.is_behind and accepts < _MOST_ACCEPTS:
+                    accepts += 1
+                    core.accept(path, arrived)
             if event.success and not shared.is_closed:
                 take(event)
 
@@ -127,6 +137,7 @@ class GrpcTransport:
         self._sweeper = self._shared.loop.call_later(_SWEEP_SECONDS, self._sweep)
         self._intake.sweep()
         self._shared.give_up_on_unread()
+        self._trimmer.check()
 
     def _bind(self, address: Address) -> Address:
         if isinstance(address, UnixAddress):

@@ -12,21 +12,23 @@ from batchloom_server.transports.grpc.binding import Event
 from batchloom_server.transports.grpc.corks import Corks
 from batchloom_server.transports.grpc.shared import Shared, as_status, find_header
 
+_EXPIRED = errors.expired("the deadline passed before the request was read")
 _WORTH_A_CORK = 3
+_OWN_SECONDS = 15e-6  # About what this package and gRPC spend on a call.
 
 
 class Outbox:
-    """Sends the replies that a turn makes, together."""
+    """Sends the replies and errors that a turn makes, together."""
 
     def __init__(self, shared: Shared, corks: Corks) -> None:
         self._shared = shared
         self._corks = corks
-        self._replies: list[tuple[UnaryCall, bytes]] = []
+        self._replies: list[tuple[UnaryCall, bytes | BatchloomError]] = []
 
-    def add(self, call: "UnaryCall", message: bytes) -> None:
+    def add(self, call: "UnaryCall", outcome: bytes | BatchloomError) -> None:
         if not self._replies:
             self._shared.pump.soon(self._send)
-        self._replies.append((call, message))
+        self._replies.append((call, outcome))
 
     def _send(self) -> None:
         replies, self._replies = self._replies, []
@@ -40,9 +42,12 @@ class Outbox:
             if len(replies) >= _WORTH_A_CORK:
                 counts = Counter([call.connection for call, _ in replies])
                 self._corks.cork([peer for peer, count in counts.items() if count >= _WORTH_A_CORK])
-            for call, message in replies:
-                writing[call] = now
-                binding.answer(call.handle, message, call.is_watched, call.left)
+            for call, outcome in replies:
+                if isinstance(outcome, bytes):
+                    writing[call] = now
+                    binding.answer(call.handle, outcome, call.is_watched, call.left)
+                else:
+                    binding.end(call.handle, outcome, True, call.is_watched, call.left)
         finally:
             self._corks.uncork()
 
@@ -56,6 +61,8 @@ class UnaryMethod:
         self.shared = shared
         self.is_probe = method.is_probe
         self.latencies = shared.traffic.latencies(path)
+        self.seconds_per_call = _OWN_SECONDS
+        """What a call has lately cost the loop."""
         self._handle = method.handle
         self._ready: list[UnaryCall] = []
 
@@ -81,6 +88,9 @@ class UnaryMethod:
             error = as_status(failure, self.path)
             for call in calls:
                 call.fail(error)
+        # The cost of a lone call says little about that of many, so it moves the estimate less.
+        count, spent = len(calls), max(0.0, time.time() - now)
+        self.seconds_per_call = (16 * self.seconds_per_call + count * _OWN_SECONDS + spent) / (16 + count)
 
 
 class UnaryCall:
@@ -132,7 +142,7 @@ class UnaryCall:
         if self.has_ended or self.method.shared.is_closed:
             return
         self.has_ended, self._gone, self.message = True, None, b""
-        binding.end(self.handle, error, True, self.is_watched, self.left)
+        self.method.outbox.add(self, error)
 
     def watch(self, gone: Callable[[], None]) -> None:
         if self.has_ended or self.method.shared.is_closed:
@@ -145,7 +155,7 @@ class UnaryCall:
     def expire(self) -> None:
         """End a call that no handler has seen."""
         self.method.shared.traffic.expired_calls += 1
-        self.fail(errors.expired("the deadline passed before the request was read"))
+        self.fail(_EXPIRED)
 
     def abort(self, error: BatchloomError) -> None:
         binding.abort(self.handle, error)
