@@ -16,12 +16,11 @@ from batchloom_server.settings.sources import load_settings
 from tests.servers import ROOT, ServerProcess, run_batchloom
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-PODS = [
-    manifest["spec"]["template"]["spec"]
-    for path in sorted(ROOT.glob("deploy/kubernetes/*.yaml"))
-    for manifest in yaml.safe_load_all(path.read_text())
-    if "template" in manifest["spec"]
+MANIFESTS = [
+    each for path in sorted(ROOT.glob("deploy/kubernetes/*.yaml")) for each in yaml.safe_load_all(path.read_text())
 ]
+PODS = [each["spec"]["template"]["spec"] for each in MANIFESTS if each["kind"] in ("Deployment", "Job")]
+CONFIG_MAPS = {each["metadata"]["name"]: each["data"] for each in MANIFESTS if each["kind"] == "ConfigMap"}
 
 
 def parsed(arguments):
@@ -34,11 +33,22 @@ def settings_of(arguments):
     return load_settings({name: value for name, value in parsed(arguments).items() if value not in (None, ())})
 
 
+def with_config_maps(pod, container, directory):
+    """The container's arguments, with its ConfigMaps written to `directory` and read from there."""
+    arguments = container["args"]
+    maps = {volume["name"]: volume["configMap"]["name"] for volume in pod["volumes"] if "configMap" in volume}
+    for mount in (mount for mount in container["volumeMounts"] if mount["name"] in maps):
+        for name, text in CONFIG_MAPS[maps[mount["name"]]].items():
+            (directory / name).write_text(text)
+        arguments = [each.replace(mount["mountPath"], str(directory)) for each in arguments]
+    return arguments
+
+
 def assert_sound(settings, ports, stop_seconds):
     addresses = [address for address in (*settings.listen, settings.http_listen) if not address.startswith("unix:")]
     assert set(ports) <= {int(address.removeprefix("0.0.0.0:")) for address in addresses}
     assert settings.allow_plaintext
-    assert settings.drain_delay_seconds + settings.drain_grace_seconds + 1.5 < stop_seconds
+    assert settings.drain_delay_seconds + settings.drain_grace_seconds + 1.5 + 2 < stop_seconds  # Replies, then spans.
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +81,10 @@ def test_compose_publishes_on_loopback_only_and_mounts_files_that_exist():
 
 
 @pytest.mark.parametrize("pod", PODS, ids=["replicas", "sidecar"])
-def test_manifests_have_sound_settings_and_probes(pod, compose_server):
+def test_manifests_have_sound_settings_and_probes(pod, compose_server, tmp_path):
     server, *others = [*pod.get("initContainers", []), *pod["containers"]]
-    settings, ports = settings_of(server["args"]), {port["name"]: port["containerPort"] for port in server["ports"]}
+    settings = settings_of(with_config_maps(pod, server, tmp_path))
+    ports = {port["name"]: port["containerPort"] for port in server["ports"]}
     assert_sound(settings, ports.values(), pod["terminationGracePeriodSeconds"])
     assert all(parsed(other["args"])["target"] in settings.listen for other in others)
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):

@@ -1,4 +1,13 @@
 # Shared replicas. Clients use the target dns:///batchloom.NAMESPACE.svc.cluster.local:8500 and balance for themselves.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: batchloom
+data:
+  # Batching settings, queues and ops go here, where SIGHUP can apply a change without a restart.
+  batchloom.toml: |
+    num_batch_threads = 2 # With no CPU limit, the default is all of the node's cores.
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,7 +25,6 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8501"}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false # They would add BATCHLOOM_* variables, which the server reads as settings.
       terminationGracePeriodSeconds: 30 # Longer than the drain's delay and grace together.
       securityContext:
         runAsNonRoot: true
@@ -32,21 +40,20 @@ spec:
           image: registry.example/batchloom:0.1.0
           args:
             - serve
+            - --config=/etc/batchloom/batchloom.toml
             - --listen=0.0.0.0:8500
             - --http-listen=0.0.0.0:8501
             - --allow-plaintext
-            - --num-batch-threads=2 # The default counts the node's cores, not this container's share.
-            - --max-queued-bytes=268435456
-            - --max-message-bytes=67108864
-            - --receive-window-bytes=65536 # Bounds what gRPC buffers in a burst of large unary calls.
             - --max-connection-age-seconds=60
             - --drain-delay-seconds=5
             - --drain-grace-seconds=20
             - --log-format=json
+          env:
+            - {name: OMP_NUM_THREADS, value: "2"} # For a model's own threads, which would also count the node's cores.
           ports:
             - {name: grpc, containerPort: 8500}
             - {name: http, containerPort: 8501}
-          # Over HTTP, since the kubelet's gRPC probe has no TLS and would wait behind a burst of unary calls.
+          # Over HTTP, since the kubelet's gRPC probe has no TLS.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1
@@ -60,11 +67,16 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: "1", memory: 2Gi}
-            limits: {memory: 2Gi}
+            limits: {memory: 2Gi} # The server sizes its queues from this.
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/batchloom, readOnly: true} # A subPath would never be updated.
+      volumes:
+        - name: config
+          configMap: {name: batchloom}
 ---
 apiVersion: v1
 kind: Service

@@ -26,11 +26,11 @@ spec:
             # For probes and metrics only. The gRPC API cannot be reached from outside the pod.
             - --http-listen=0.0.0.0:8501
             - --allow-plaintext
-            - --num-batch-threads=2 # The default counts the node's cores, not this container's share.
-            - --max-queued-bytes=268435456
-            - --max-message-bytes=67108864
+            - --num-batch-threads=2 # With no CPU limit, the default is all of the node's cores.
             - --drain-grace-seconds=5
             - --log-format=json
+          env:
+            - {name: OMP_NUM_THREADS, value: "2"} # The same, for a model's own threads.
           ports:
             - {name: http, containerPort: 8501}
           startupProbe:
@@ -45,7 +45,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: "2", memory: 2Gi}
-            limits: {memory: 2Gi}
+            limits: {memory: 2Gi} # The server sizes its queues from this.
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
