@@ -16,13 +16,13 @@ from launchers import Batchloom, Launcher, Peer
 from processes import Server
 from results import Results, Row, Sample
 from routes import Route
-from works import workload
+from works import workloads
 
 from batchloom_client import BatchloomError
 from batchloom_client.channel import open_channel
 from batchloom_client.load import NativeDriver
 
-_START_SECONDS = 120
+_START_SECONDS, _OVERRUN_SECONDS = 60, 30
 
 
 class Entry(NamedTuple):
@@ -64,6 +64,8 @@ class Bench:
         return max(full / 3, 0.3) if self.quick else full
 
     async def server(self, launcher: Launcher) -> Server:
+        if launcher in self._servers and self._servers[launcher].has_exited():
+            self._servers.pop(launcher).stop()
         if launcher not in self._servers:
             server = Server(launcher)
             try:
@@ -105,14 +107,14 @@ class Bench:
 
     async def measure(self, entry: Entry, work: str, seconds: float) -> Sample:
         server = await self.server(entry.launcher)
-        workload(work)  # Generated before the clocks start.
+        workloads(work)  # Generated before the clocks start.
         seconds = self.seconds(seconds) * entry.launcher.time_factor
         gc.collect()
         gc.freeze()
         cpu = asyncio.create_task(server.cpu_share(routes.WARM_UP_SECONDS + 0.1 * seconds, 0.85 * seconds))
         try:
             await asyncio.sleep(0)  # Its first reading is the slow one.
-            sample = await entry.route.measure(server, work, seconds)
+            sample = await asyncio.wait_for(entry.route.measure(server, work, seconds), seconds + _OVERRUN_SECONDS)
             return {"server_cpu": await cpu} | sample  # A route that starts late takes its own reading.
         finally:
             cpu.cancel()

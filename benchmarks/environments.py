@@ -1,17 +1,22 @@
 """A Python environment for each peer, since their pins clash. Each is made from requirements/NAME.txt."""
 
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 WORK = HERE / ".work"
+RELEASE = "10877f6"
+"""The commit that the before-and-after rows compare with."""
+NODE_EXAMPLE = ROOT / "examples" / "node"
 _WITH_BATCHLOOM = ("harness", "kernels", "models")
 # uv ignores pip's configuration, which is where a machine says which build of PyTorch to take.
-_WITH_PYTORCH = ("kernels", "models")
+_WITH_PYTORCH = ("kernels", "models", "infinity")
 
 
 def python(name: str) -> Path:
@@ -24,8 +29,44 @@ def _with_includes(requirements: Path) -> str:
     )
 
 
+def _uv_install(name: str, *packages: str | Path) -> None:
+    uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--compile-bytecode"]
+    subprocess.run([*uv, "-p", python(name), *packages], check=True)
+
+
+def _install_release() -> None:
+    """From the repository's history, on the harness's versions of the libraries, so that only our code differs."""
+    versions = subprocess.check_output(
+        [sys.executable, "-m", "uv", "pip", "freeze", "-q", "--exclude-editable", "-p", python("harness")]
+    )
+    stamp = WORK / "release" / "installed.txt"
+    if stamp.exists() and stamp.read_bytes() == RELEASE.encode() + versions:
+        return
+    print(f"installing commit {RELEASE} in {stamp.parent}", flush=True)
+    subprocess.run([sys.executable, "-m", "venv", "--clear", stamp.parent], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, constraints = Path(scratch, "batchloom.tar.gz"), Path(scratch, "versions.txt")
+        subprocess.run(["git", "archive", "--prefix=batchloom/", "-o", source, RELEASE], cwd=ROOT, check=True)
+        constraints.write_bytes(versions)
+        _uv_install("release", "-c", constraints, source)
+    compile_kernels("release")
+    stamp.write_bytes(RELEASE.encode() + versions)
+
+
+def _install_node() -> None:
+    (directory := WORK / "node").mkdir(parents=True, exist_ok=True)
+    shutil.copy(NODE_EXAMPLE / "package.json", directory)
+    subprocess.run(["npm", "install", "--silent", "--prefix", directory], check=True)
+
+
+def compile_kernels(name: str) -> None:
+    subprocess.run([python(name), "-c", "from batchloom_server.ops import kernels; kernels.warm_up()"], check=True)
+
+
 def install(name: str) -> None:
     """Does nothing if the requirements are those last installed."""
+    if special := {"release": _install_release, "node": _install_node}.get(name):
+        return special()
     requirements, stamp = HERE / "requirements" / f"{name}.txt", WORK / name / "installed.txt"
     wanted = _with_includes(requirements)
     if name in _WITH_BATCHLOOM:
@@ -41,6 +82,5 @@ def install(name: str) -> None:
     if name in _WITH_PYTORCH:
         subprocess.run([python(name), "-m", "pip", "install", "-q", *packages], check=True)
     else:
-        uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--compile-bytecode"]
-        subprocess.run([*uv, "-p", python(name), *packages], check=True)
+        _uv_install(name, *packages)
     stamp.write_text(wanted)

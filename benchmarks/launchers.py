@@ -34,6 +34,8 @@ class Launcher(ABC):
     time_factor: ClassVar[int] = 1
     """How much longer its rounds are. A slow server must still finish several batches in one."""
     pinned: bool = True
+    rest: bool = False
+    """Whether it serves REST on its second port."""
 
     @abstractmethod
     def prepare(self, place: Place) -> Launch: ...
@@ -46,23 +48,30 @@ class Batchloom(Launcher):
     shared_memory: bool = False
     metrics: bool = False
     cold: bool = False
-    costly_op: bool = False
+    own_op: str = ""
+    """A function of own_ops.py, served under its name."""
+    release: bool = False
 
     def prepare(self, place: Place) -> Launch:
-        command: list[str | Path] = [sys.executable, "-m", "batchloom_server", "serve", *self.flags.split()]
+        python = environments.python("release") if self.release else sys.executable
+        command: list[str | Path] = [python, "-m", "batchloom_server", "serve", *self.flags.split()]
         command += ["--listen", f"127.0.0.1:{place.port}"]
         if self.shared_memory:
             command += ["--shared-memory-dir", place.directory]
         if self.metrics:
             command += ["--http-listen", f"127.0.0.1:{place.second_port}"]
-        if self.costly_op:
-            shutil.copy(environments.HERE / "costly_op.py", place.directory)
-            command += ["--op", "features=costly_op:features"]
+        if self.rest:
+            command += ["--rest-listen", f"127.0.0.1:{place.second_port}"]
+        if self.own_op:
+            shutil.copy(environments.HERE / "own_ops.py", place.directory)
+            shutil.copytree(PEERS, place.directory / "peers")
+            command += ["--op", f"{self.own_op}=own_ops:{self.own_op}"]
         return Launch(command, {"NUMBA_CACHE_DIR": str(place.directory / "cache")} if self.cold else {})
 
     def __str__(self) -> str:
         flags = [self.flags, "--shared-memory-dir" * self.shared_memory, "--http-listen" * self.metrics]
-        return f"`{' '.join(filter(None, flags))}`" if any(flags) else "defaults"
+        settings = f"`{' '.join(filter(None, flags))}`" if any(flags) else "defaults"
+        return f"commit {environments.RELEASE}, {settings}" if self.release else settings
 
 
 @dataclass(frozen=True)
@@ -127,7 +136,9 @@ class Triton(Peer):
         command: list[str | Path] = [triton / "bin" / "tritonserver", "--disable-auto-complete-config"]
         command += [f"--model-repository={model.parent}", f"--backend-directory={backend.parent}"]
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={place.port}", "--grpc-infer-allocation-pool-size=128"]
-        command += [f"--allow-{door}=false" for door in ("http", "metrics", "sagemaker", "vertex-ai")]
+        command += [f"--allow-{door}=false" for door in ("metrics", "sagemaker", "vertex-ai")]
+        command += [f"--allow-http={str(self.rest).lower()}", "--http-address=127.0.0.1"]
+        command += [f"--http-port={place.second_port}"]
         command += [f"--backend-config=python,shm-default-byte-size={32 * 2**20}", "--exit-timeout-secs=1"]
         command += [f"--backend-config=python,shm-region-prefix-name={place.directory.name}-"]
         libraries = f"{sys.base_prefix}/lib:{packages}/nvidia_pytriton.libs"

@@ -3,15 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
-from grpc import StatusCode
 from peer_drivers import AnsweringDriver
 
-from batchloom_client import AsyncClient, BatchloomError, Client, Receipt
+from batchloom_client import Client, Receipt
 from batchloom_client.load import Workload
-from batchloom_client.load.drivers import UnaryDriver
+from batchloom_client.load.drivers import NativeDriver, Send, UnaryDriver
 from batchloom_client.load.workload import Inputs, Outputs
 from batchloom_proto import tensors
-from batchloom_proto.compat import inference_pb2, tensor_proto, tensorflow_serving_pb2, v2
+from batchloom_proto.compat import tensor_proto, tensorflow_serving_pb2
 from batchloom_proto.v1 import batchloom_pb2
 from batchloom_proto.wire import SERVICE
 
@@ -28,7 +27,7 @@ class _UnreadDriver(UnaryDriver):
         return Unread(raw)
 
 
-class NativeUnary(_UnreadDriver):
+class NativeTopK(_UnreadDriver):
     method = f"/{SERVICE}/TopK"
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
@@ -41,14 +40,17 @@ class NativeUnary(_UnreadDriver):
         return {name: tensors.decode(getattr(response, name), name) for name in ("values", "indices")}
 
 
-class ModelInfer(_UnreadDriver):
-    method = f"/{v2.SERVICE}/ModelInfer"
+class NativeSegmentMax(_UnreadDriver):
+    method = f"/{SERVICE}/SegmentMax"
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
-        return v2.infer_request(workload.op, request, {"k": workload.k or 0}).SerializeToString()
+        message = batchloom_pb2.SegmentMaxRequest()
+        for name, x in request.items():
+            tensors.encode(getattr(message, name), x)
+        return message.SerializeToString()
 
     def outputs(self, reply: Unread) -> Outputs:
-        return v2.outputs_of(inference_pb2.ModelInferResponse.FromString(reply.raw))
+        return {"output": tensors.decode(batchloom_pb2.SegmentMaxResponse.FromString(reply.raw).output, "output")}
 
 
 class Predict(_UnreadDriver):
@@ -58,8 +60,10 @@ class Predict(_UnreadDriver):
         message = tensorflow_serving_pb2.PredictRequest()
         message.model_spec.name = workload.op
         # As tf.make_tensor_proto does: bytes for an array, and a list for a scalar.
-        tensor_proto.encode(message.inputs["input"], request["input"], as_list=False)
-        tensor_proto.encode(message.inputs["k"], np.array(workload.k, np.int32), as_list=True)
+        for name, x in request.items():
+            tensor_proto.encode(message.inputs[name], x, as_list=False)
+        if workload.k is not None:
+            tensor_proto.encode(message.inputs["k"], np.array(workload.k, np.int32), as_list=True)
         return message.SerializeToString()
 
     def outputs(self, reply: Unread) -> Outputs:
@@ -81,21 +85,14 @@ class BlockingClient(AnsweringDriver):
         self._client.close()
 
 
-class BatchThenUnbatch(AnsweringDriver):
-    """With no step between them, so each caller must get back what it sent."""
+class NumpyTopK(NativeDriver):
+    """Sends TopK's requests to the own op that runs the peers' function, so that the same reference checks them."""
 
-    SIZE = 16
+    breaks_ties_by_index = False
 
-    def __init__(self, address: str) -> None:
-        self._client = AsyncClient(address, retries=0)
+    def prepare(self, workload: Workload, request: Inputs) -> Send:
+        return super().prepare(Workload(numpy_top_k_name(workload), [request]), request)
 
-    async def ask(self, workload: Workload, request: Inputs) -> Outputs:
-        client, x = self._client, request["x"]
-        batch = await client.batch([x], shared_name="step", max_batch_size=self.SIZE, batch_timeout_micros=5000)
-        mine = await client.unbatch(batch.batched_tensors[0], batch.batch_index, batch.id, shared_name="step")
-        if not np.array_equal(mine, x):
-            raise BatchloomError(StatusCode.DATA_LOSS, "Unbatch returned other rows than Batch was given")
-        return {"x": mine}
 
-    async def close(self) -> None:
-        await self._client.close()
+def numpy_top_k_name(workload: Workload) -> str:
+    return f"numpy_top_{workload.k}"

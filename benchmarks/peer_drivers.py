@@ -4,9 +4,9 @@ import asyncio
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from multiprocessing.shared_memory import SharedMemory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tritonclient.grpc
@@ -15,16 +15,11 @@ from grpc import StatusCode
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from works import IN_FLIGHT
 
-from batchloom_client import BatchloomError, Receipt
+from batchloom_client import BatchloomError
 from batchloom_client.load import Driver, Workload
-from batchloom_client.load.drivers import Reply, Send
+from batchloom_client.load.drivers import Answer, Reply, Send
 from batchloom_client.load.v2 import V2Driver
 from batchloom_client.load.workload import Inputs, Outputs
-
-
-class Answer(NamedTuple):
-    outputs: Outputs
-    receipts: Sequence[Receipt] = ()
 
 
 class AnsweringDriver(Driver):
@@ -48,11 +43,14 @@ class AnsweringDriver(Driver):
 class TritonClient(AnsweringDriver):
     """tritonclient.grpc.aio's `infer`."""
 
+    parameters: dict[str, int] | None = None
+    """A peer's k is fixed, and batchloom's goes here."""
+
     def __init__(self, address: str) -> None:
         self._client = tritonclient.grpc.aio.InferenceServerClient(address)
 
     async def infer(self, model: str, inputs: list[Any]) -> Any:
-        return await self._client.infer(model, inputs)
+        return await self._client.infer(model, inputs, parameters=self.parameters)
 
     async def ask(self, workload: Workload, request: Inputs) -> Outputs:
         inputs, is_top_k = [], workload.op == "top_k"
@@ -79,7 +77,7 @@ class TritonBlockingClient(TritonClient):
         self._client = tritonclient.grpc.InferenceServerClient(address)
 
     async def infer(self, model: str, inputs: list[Any]) -> Any:
-        return self._client.infer(model, inputs)
+        return self._client.infer(model, inputs, parameters=self.parameters)
 
     async def close(self) -> None:
         self._client.close()

@@ -24,6 +24,11 @@ def _free_ports() -> tuple[int, int]:
         return one.getsockname()[1], other.getsockname()[1]
 
 
+def _accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
 def pin_this_process(cores: set[int]) -> None:
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
@@ -36,6 +41,7 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory(prefix="batchloom-benchmark-", dir="/dev/shm")
         self.place = Place(Path(self._scratch.name), *_free_ports())
         self.address = f"127.0.0.1:{self.place.port}"
+        self.http_address = f"127.0.0.1:{self.place.second_port}"
         self._log = self.place.directory / "log"
         launch = launcher.prepare(self.place)
         cores = str(SERVER_CORE) if launcher.pinned else f"{SERVER_CORE},{LOAD_CORE}"
@@ -51,13 +57,16 @@ class Server:
                 stderr=log,
             )
 
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
     def is_listening(self) -> bool:
-        if self._process.poll() is not None:
+        if self.has_exited():
             lines = [" ".join(line.split()) for line in self._log.read_text().splitlines()]
             telling = [line for line in lines if "error" in line.lower()] or lines
             raise RuntimeError(f"{self.launcher.name} exited: {' / '.join(telling[-4:])}")
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", self.place.port))
+        ports = [self.place.port, *[self.place.second_port] * self.launcher.rest]
+        return all(map(_accepts, ports))
 
     def check_loopback_only(self) -> None:
         for process in self._family():

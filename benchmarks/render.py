@@ -1,43 +1,43 @@
-"""Prints a run's tables, or writes them and the chart into docs/. Run it in the harness environment."""
+"""Prints a run's targets, or writes its tables and chart into the manual. Run it in the harness environment."""
 
 import argparse
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import tables
+import targets
 from environments import ROOT
 from results import Results
 
 PAGE = ROOT / "docs" / "performance.md"
 
 
-def rewritten(page: str, results: Results) -> str:
-    """The page with each region between `<!-- NAME -->` and `<!-- /NAME -->` replaced, and its prose untouched."""
-    for name, text in tables.regions(results):
+def rewrite(path: Path, regions: Iterable[tuple[str, str]]) -> None:
+    """Replaces each region between `<!-- NAME -->` and `<!-- /NAME -->`, and leaves the prose untouched."""
+    page = path.read_text(encoding="utf-8")
+    for name, text in regions:
         if not (region := re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", page, re.DOTALL)):
-            raise SystemExit(f"{PAGE} has no region between <!-- {name} --> and <!-- /{name} -->")
+            raise SystemExit(f"{path} has no region between <!-- {name} --> and <!-- /{name} -->")
         page = f"{page[: region.start(1)]}\n{text}\n\n{page[region.end(1) :]}"
-    return page
+    path.write_text(page, encoding="utf-8")
+    print(f"rewrote {path}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--write", action="store_true", help=f"rewrite {PAGE.name} and its chart")
+    parser.add_argument("--write", action="store_true", help=f"rewrite {PAGE.name}, its chart and the README's table")
     arguments = parser.parse_args()
     results = Results.read(arguments.results)
+    measured = [target for target in targets.every_target(results) if target.verdict != targets.UNMEASURED]
+    print(tables.target_table(measured))
     if arguments.write:
         import chart
 
-        PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+        rewrite(PAGE, tables.regions(results))
         chart.draw(results, PAGE.with_suffix(".svg"))
-        print(f"rewrote {PAGE}")
-        return
-    for name, text in tables.regions(results):
-        if text != tables.NOT_RUN:
-            measured = [line for line in text.splitlines() if "**not measured**" not in line]
-            if not measured[-1].startswith("| ---"):
-                print(f"\n{name}:", *measured, sep="\n")
+        rewrite(ROOT / "README.md", [("speed", tables.speed(results))])
 
 
 if __name__ == "__main__":

@@ -24,10 +24,11 @@ class Results(msgspec.Struct):
     """By row, or by section."""
     trials: list[tuple[str, str, float]] = []
     """Every setting that was tried for a peer: the peer and workload, how, and its figure."""
-    triton_settings: dict[str, dict[str, Any]] = {}
-    """The fastest, by workload."""
+    peer_settings: dict[str, dict[str, Any]] = {}
+    """The fastest, by "peer/workload"."""
     kernels: list[dict[str, Any]] = []
-    models: list[dict[str, Any]] = []
+    models: dict[str, Any] = {}
+    """As models.py wrote it: "rows", "targets" and "failures"."""
     seconds: dict[str, float] = {}
 
     @classmethod

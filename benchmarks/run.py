@@ -1,6 +1,6 @@
-"""Installs the peers, measures them and batchloom in one run, and rewrites the tables of docs/performance.md.
+"""Installs the peers, measures them and batchloom in one run, and rewrites the published figures.
 
-Needs Linux, two cores and h2load. Run it with the project's environment: .venv/bin/python benchmarks/run.py
+Needs Linux, two cores, h2load, Node.js and the git history. Run it as .venv/bin/python benchmarks/run.py
 """
 
 import argparse
@@ -21,8 +21,8 @@ from results import Results
 from sections import SCRIPTS, SECTIONS
 from works import HEADLINE
 
-_PEERS = ("triton", "mosec", "mlserver")
-_SECTION_SECONDS = 600
+_FOR_SECTIONS = ("triton", "mosec", "mlserver", "release", "node")
+_SECTION_SECONDS, _SCRIPT_SECONDS = 300, 1500
 
 
 def _about(quick: bool) -> dict[str, str]:
@@ -38,13 +38,13 @@ def _about(quick: bool) -> dict[str, str]:
     }
 
 
-def _run(command: list[str | Path]) -> str | None:
+def _run(command: list[str | Path], limit: int = _SECTION_SECONDS) -> str | None:
     """What went wrong, if anything. SIGTERM comes first, so that a section can stop its servers."""
     with subprocess.Popen(command, cwd=ROOT) as process:
         try:
-            return f"it exited with status {status}" if (status := process.wait(_SECTION_SECONDS)) else None
+            return f"it exited with status {status}" if (status := process.wait(limit)) else None
         except subprocess.TimeoutExpired:
-            return f"it did not finish in {_SECTION_SECONDS} s"
+            return f"it did not finish in {limit} s"
         finally:
             process.terminate()
             try:
@@ -59,13 +59,16 @@ def _run_section(name: str, arguments: argparse.Namespace, path: Path) -> None:
     if name in SCRIPTS:
         rows_path.unlink(missing_ok=True)
         script, *flags = SCRIPTS[name]
-        failure = _run([environments.python(name), HERE / script, "--json", rows_path, *flags * arguments.quick])
+        command: list[str | Path] = [environments.python(name), HERE / script, "--json", rows_path]
+        failure = _run([*command, *flags * arguments.quick], _SCRIPT_SECONDS)
     else:
         flags = [name, str(path), *arguments.works, *["--quick"] * arguments.quick]
         failure = _run([environments.python("harness"), HERE / "measure.py", *flags])
     results = Results.read(path)
     if name in SCRIPTS and rows_path.exists():
         setattr(results, name, json.loads(rows_path.read_text()))
+    if name == "models":
+        results.failures |= {f"models/{what}": why for what, why in results.models.get("failures", {}).items()}
     if failure:
         results.failures[name] = failure
     results.seconds[name] = round(time.monotonic() - started, 1)
@@ -76,13 +79,15 @@ def _install(sections: list[str]) -> dict[str, str]:
     """Returns why each environment that could not be installed failed. The rows that need it will fail in turn."""
     needed = [name for name in SCRIPTS if name in sections]
     failures = {}
-    for name in ["harness", *(_PEERS if len(needed) < len(sections) else ()), *needed]:
+    names = ["harness", *(_FOR_SECTIONS if len(needed) < len(sections) else ()), *needed]
+    for name in [*names, "infinity"] if "models" in needed else names:
         try:
             environments.install(name)
         except (OSError, subprocess.CalledProcessError) as error:
             if name == "harness":
                 raise SystemExit(f"the harness could not be installed: {error}") from None
-            failures[name] = f"it could not be installed ({type(error).__name__})"
+            failures[name if name in SCRIPTS else f"installing {name}"] = f"{type(error).__name__}: {error}"
+    environments.compile_kernels("harness")
     return failures
 
 

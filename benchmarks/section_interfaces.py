@@ -1,75 +1,84 @@
-"""Each way into our server: the protocols, the transports, Batch and Unbatch, and what metrics cost."""
+"""What stock clients get: unary gRPC, Triton's stream and REST, beside the peers."""
 
 import dataclasses
-import urllib.request
+import functools
 
-import numpy as np
+import h2load
 import own_drivers
+import peer_drivers
 import routes
 from bench import Bench, Entry
-from launchers import Batchloom
-from processes import Server
-from results import Sample
-from routes import by_address, driven
-from section_throughput import fastest_triton
-from works import IN_FLIGHT, TRANSPORTS
+from launchers import Batchloom, MLServer, Mosec, Triton
+from peer_settings import and_without_delay, fastest, from_h2load
+from works import workload
 
-from batchloom_client.load import Generated, Workload, run_load
+from batchloom_client.load.v2 import V2Driver
 
 
-async def protocols(bench: Bench) -> None:
-    for work in [work for work in bench.works if work != "segment"]:
+def _top_k_works(bench: Bench) -> list[str]:
+    return [work for work in bench.works if work != "segment"]
+
+
+async def unary(bench: Bench) -> None:
+    for work in bench.works:
         entries = {
-            "native unary": Entry(Batchloom(), driven("TopK", by_address(own_drivers.NativeUnary))),
-            "ModelInfer": Entry(Batchloom(), driven("ModelInfer", by_address(own_drivers.ModelInfer))),
-            "Predict": Entry(Batchloom(), driven("Predict", by_address(own_drivers.Predict))),
+            "ModelInfer": Entry(Batchloom(), h2load.MODEL_INFER),
+            "Triton": from_h2load(await fastest(bench, Triton, work)),
+            "native": Entry(Batchloom(), h2load.NATIVE),
+            "Predict": Entry(Batchloom(), h2load.PREDICT),
         }
-        await bench.compare("protocols", work, entries)
+        await bench.compare("unary", work, entries)
 
 
 async def streams(bench: Bench) -> None:
     """ModelStreamInfer. A Python client runs out of CPU before a fast server does, so h2load drives it too."""
-    triton = await fastest_triton(bench, "small")
-    launchers = dict.fromkeys([triton, dataclasses.replace(triton, delay_micros=0, max_batch_size=64)])
+    launchers = and_without_delay(await fastest(bench, Triton, "small"))
     entries: dict[str, Entry | None] = {}
-    for driver, ways in {"Python": (routes.V2_STREAM,), "h2load": routes.H2LOAD_STREAMS}.items():
+    for driver, ways in {"Python": (routes.V2_STREAM,), "h2load": h2load.STREAMS}.items():
         best = await bench.best("small", [Entry(launcher, route) for launcher in launchers for route in ways])
-        for name, flags in TRANSPORTS.items():
-            entries[f"{name}, from {driver}"] = Entry(Batchloom(flags), best.route if best else ways[0])
+        entries[f"batchloom, from {driver}"] = Entry(Batchloom(), best.route if best else ways[0])
         entries[f"Triton, from {driver}"] = best
     await bench.compare("streams", "small", entries)
 
 
-async def transports(bench: Bench) -> None:
-    for work in bench.works:
-        entries = {name: Entry(Batchloom(flags), routes.H2LOAD) for name, flags in TRANSPORTS.items()}
-        entries["grpcio, with a timeout"] = Entry(Batchloom("--batch-timeout-micros 2000"), routes.H2LOAD)
-        entries["Triton"] = Entry(await fastest_triton(bench, work), routes.H2LOAD)
-        await bench.compare("transports", work, entries)
-
-
-async def metrics(bench: Bench) -> None:
+async def stock_callers(bench: Bench) -> None:
+    """Clients in Python and Node, whose own core is the limit. What matters is whether their calls share batches."""
+    tritonclient = routes.driven("tritonclient aio", routes.tritonclient(peer_drivers.TritonClient))
+    tritons = and_without_delay(await fastest(bench, Triton, "small"))
     entries = {
-        "off": Entry(Batchloom(), routes.ASYNC_CLIENT),
-        "on": Entry(Batchloom(metrics=True), routes.ASYNC_CLIENT),
+        "Python tasks": Entry(Batchloom(), routes.STOCK_TASKS),
+        "Python threads": Entry(Batchloom(), routes.STOCK_THREADS),
+        "Node": Entry(Batchloom(), routes.NODE),
+        "tritonclient": Entry(Batchloom(), tritonclient),
+        "Triton, tritonclient": await bench.best("small", [Entry(triton, tritonclient) for triton in tritons]),
     }
-    await bench.compare("metrics", "small", entries, rounds=12, seconds=0.4)
-    server = await bench.server(entries["on"].launcher)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{server.place.second_port}/metrics", timeout=10) as page:
-        if b'op="top_k"' not in page.read():
-            raise RuntimeError("the server with metrics on counted no request")
+    await bench.compare("stock-callers", "small", entries)
 
 
-async def _round_trips(server: Server, work: str, seconds: float) -> Sample:
-    load = Workload.generate("round trip", {"x": Generated((1, 1000), np.float32)})
-    async with own_drivers.BatchThenUnbatch(server.address) as driver:
-        report = await run_load(driver, load, concurrency=IN_FLIGHT, duration=seconds, warm_up=routes.WARM_UP_SECONDS)
-    return routes.sample_of(report)
+async def rest(bench: Bench) -> None:
+    for work in _top_k_works(bench):
+        tritons = and_without_delay(dataclasses.replace(await fastest(bench, Triton, work), rest=True))
+        entries: dict[str, Entry | None] = {}
+        for form, route in {"binary": h2load.REST_BINARY, "JSON": h2load.REST_JSON}.items():
+            entries[f"batchloom, {form}"] = Entry(Batchloom(rest=True), route)
+            entries[f"Triton, {form}"] = await bench.best(work, [Entry(triton, route) for triton in tritons])
+        entries["mosec"] = from_h2load(await fastest(bench, Mosec, work))
+        await bench.compare("rest", work, entries)
 
 
-async def batch_op(bench: Bench) -> None:
-    route = routes.Route(f"AsyncClient, batches of {own_drivers.BatchThenUnbatch.SIZE}", _round_trips)
-    await bench.compare(
-        "batch-op", "small", {name: Entry(Batchloom(flags), route) for name, flags in TRANSPORTS.items()}
-    )
+async def same_function(bench: Bench) -> None:
+    """batchloom runs the peers' numpy function as an own op, so that its kernels play no part."""
+    for work in _top_k_works(bench):
+        ours = Batchloom(own_op=own_drivers.numpy_top_k_name(workload(work)))
+        model_infer = h2load.closed_loop(
+            "ModelInfer", routes.by_address(functools.partial(V2Driver, model=ours.own_op, k_as="none"))
+        )
+        entries = {
+            "batchloom, unary": Entry(ours, model_infer),
+            "batchloom, AsyncClient": Entry(
+                ours, routes.driven("AsyncClient", routes.by_address(own_drivers.NumpyTopK))
+            ),
+        }
+        for kind in (Triton, Mosec, MLServer):
+            entries[kind.name] = from_h2load(await fastest(bench, kind, work))
+        await bench.compare("same-function", work, entries)

@@ -7,8 +7,8 @@ import peer_drivers
 import routes
 from bench import Bench, Entry
 from launchers import Batchloom, MLServer, Mosec, Triton
+from peer_settings import fastest, from_h2load
 from routes import MakeDriver, by_address
-from section_throughput import fastest_triton
 from works import workload
 
 from batchloom_client import AsyncClient
@@ -22,10 +22,12 @@ def _alone(name: str, make: MakeDriver) -> routes.Route:
 
 async def lone(bench: Bench) -> None:
     triton = Triton("small")
+    blocking = _alone("tritonclient", routes.tritonclient(peer_drivers.TritonBlockingClient))
     entries = {
         "batchloom, AsyncClient": Entry(Batchloom(), _alone("AsyncClient", routes.native)),
         "batchloom, Client": Entry(Batchloom(), _alone("Client", by_address(own_drivers.BlockingClient))),
-        "Triton, blocking client": Entry(triton, _alone("tritonclient", by_address(peer_drivers.TritonBlockingClient))),
+        "batchloom, Triton's blocking client": Entry(Batchloom(), blocking),
+        "Triton, blocking client": Entry(triton, blocking),
         "Triton, aio client": Entry(triton, _alone("tritonclient aio", by_address(peer_drivers.TritonClient))),
         "Triton, aio stream": Entry(
             triton, _alone("tritonclient aio stream", by_address(peer_drivers.TritonStreamClient))
@@ -40,7 +42,7 @@ async def lone(bench: Bench) -> None:
 async def open_loop(bench: Bench) -> None:
     keys = [key for key in bench.results.rows if key.startswith("throughput/small/Triton")]
     if not (peak := max([bench.results.figure(key) or 0 for key in keys], default=0)):
-        triton = Entry(await fastest_triton(bench, "small"), routes.H2LOAD)
+        triton = from_h2load(await fastest(bench, Triton, "small"))
         peak = (await bench.measure(triton, "small", 1))["per_second"]
     route = routes.driven(f"AsyncClient, {peak:,.0f} Poisson arrivals a second", routes.native, rate=peak)
     await bench.compare("open-loop", "small", {"batchloom": Entry(Batchloom(), route)}, seconds=2)

@@ -1,9 +1,10 @@
-"""Our server alone, on a load that keeps its kernels busy: more workers, overload and priorities."""
+"""Our server alone, on a load that keeps its kernels busy: more workers, overload, deadlines and priorities."""
 
 import asyncio
 import dataclasses
 import sys
 
+import h2load
 import msgspec
 import processes
 import routes
@@ -11,14 +12,16 @@ from bench import Bench, Entry
 from launchers import Batchloom
 from processes import Server
 from results import Sample
-from works import KERNEL_BOUND, workload
+from works import COSTLY, KERNEL_BOUND, workload
 
 from batchloom_client.load import Report
+from batchloom_client.load.v2 import V2Driver
 
 # As an operator would size it: a batch takes a few milliseconds, and the queue holds ten of them.
-SIZED = Batchloom("--max-batch-size 8", costly_op=True)
-UNBATCHED = Batchloom("--max-batch-size 1 --max-enqueued-batches 80", costly_op=True)
-OVERLOAD, FLOOD, URGENT = 5, 2, 0.1
+SIZED = Batchloom("--max-batch-size 8", own_op="features")
+UNBATCHED = Batchloom("--max-batch-size 1 --max-enqueued-batches 80", own_op="features")
+DEADLINE_MS = 100
+OVERLOAD, UNARY_OVERLOAD, FLOOD, URGENT = 5, 3, 2, 0.1
 """Multiples of the server's capacity."""
 
 
@@ -43,6 +46,25 @@ async def overload(bench: Bench) -> None:
     flood = _open_loop(OVERLOAD * await _capacity(bench), may_refuse=True)
     entries = {"peak": Entry(SIZED, routes.ASYNC_CLIENT), "overloaded": Entry(SIZED, flood)}
     await bench.compare("overload", KERNEL_BOUND, entries, seconds=1.5)
+
+
+async def deadlines(bench: Bench) -> None:
+    """Unary calls with default settings. Only h2load can send the small ones fast enough."""
+
+    def from_python(rate: float) -> routes.Route:
+        name = f"ModelInfer, {rate:,.0f} arrivals a second, deadlines of {DEADLINE_MS} ms"
+        return routes.driven(
+            name, lambda server, work: V2Driver(server.address, timeout=DEADLINE_MS / 1000), rate=rate, may_refuse=True
+        )
+
+    for work, peak, flood in [
+        (COSTLY, Entry(Batchloom(own_op="features"), routes.V2_UNARY), from_python),
+        ("small", Entry(Batchloom(), h2load.MODEL_INFER), lambda rate: h2load.flood(rate, DEADLINE_MS)),
+    ]:
+        with bench.attempt(f"deadlines/{work}"):
+            rate = UNARY_OVERLOAD * (await bench.measure(peak, work, 1))["per_second"]
+            entries = {"peak": peak, "overloaded": peak._replace(route=flood(rate))}
+            await bench.compare("deadlines", work, entries, seconds=1.5)
 
 
 def _beside_flood(urgent: routes.Route, rate: float) -> routes.Route:

@@ -1,47 +1,16 @@
-"""A run's results as Markdown, one piece for each marked region of docs/performance.md."""
+"""A run's results as Markdown, one piece for each marked region of docs/performance.md and the README."""
 
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import headline
 import targets
-from results import Results, Row
+from results import Results
 from targets import MET, Target
+from works import COSTLY, GREENLETS, HEADLINE, KERNEL_BOUND, MIXED_K, MIXED_WIDTHS, ROUND_TRIP, THREADS
 
-_COLUMNS = {
-    "per_second": "Requests/s",
-    "p50_ms": "p50 ms",
-    "p99_ms": "p99 ms",
-    "late_p99_ms": "Sent late, p99 ms",
-    "batch_rows": "Mean batch, rows",
-    "server_cpu": "Server CPU",
-    "load_cpu": "Load CPU",
-    "kernel_share": "Time in kernels",
-    "flood_sent": "Flood sent/s",
-    "flood_answered": "Flood answered/s",
-    "least_micros": "Least late, µs",
-    "median_micros": "Median, µs",
-    "most_micros": "Most, µs",
-    "seconds": "Start, s",
-    "memory_mib": "Idle memory, MiB",
-}
-_SHARES = ("server_cpu", "load_cpu", "kernel_share")
-_RATE = ("per_second", "p99_ms", "server_cpu", "load_cpu")
-_SECTIONS = {
-    "throughput": ("Server", _RATE),
-    "lone": ("Server", ("p50_ms", "p99_ms")),
-    "open-loop": ("Server", ("per_second", "p50_ms", "p99_ms", "late_p99_ms", "batch_rows", "server_cpu", "load_cpu")),
-    "timer": ("Timeout, µs", ("least_micros", "median_micros", "most_micros")),
-    "protocols": ("Call", _RATE),
-    "transports": ("Server", _RATE[:3]),
-    "streams": ("Server", ("per_second", "server_cpu", "load_cpu")),
-    "metrics": ("Metrics", _RATE),
-    "batch-op": ("Server", _RATE),
-    "workers": ("Workers", (*_RATE[:3], "kernel_share")),
-    "overload": ("Load", (*_RATE, "kernel_share")),
-    "priority": ("High priority", ("p50_ms", "p99_ms", "flood_sent", "flood_answered")),
-    "start": ("Server", ("seconds", "memory_mib")),
-}
 NOT_RUN = "Not measured in this run."
 
 
@@ -59,85 +28,150 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in cells) if len(lines) > 2 else NOT_RUN
 
 
-def _verdict(verdict: str) -> str:
-    return verdict if verdict == MET else f"**{verdict}**"
-
-
-def _targets(listed: Iterable[Target]) -> str:
+def target_table(listed: Iterable[Target]) -> str:
     def cells(target: Target) -> list[str]:
         ours, theirs = (number(x) + target.unit * (x is not None) for x in (target.ours, target.theirs))
-        goal = f"{'≥' if target.is_rate else '≤'} {target.goal:g}"
-        return [target.work, target.against, ours, theirs, number(target.ratio), goal, _verdict(target.verdict)]
+        goal = f"{'≥' if target.more_is_better else '≤'} {target.goal:g}"
+        verdict = MET if target.verdict == MET else f"**{target.verdict}**"
+        return [target.work, target.against, ours, theirs, number(target.ratio), goal, verdict]
 
     return _table(["Work", "Against", "batchloom", "The other", "Ratio", "Target", "Result"], map(cells, listed))
 
 
-def _cell(row: Row, name: str) -> str:
-    value = row.figures.get(name)
-    if name in _SHARES and value is not None:
-        return f"{value:.0%}"
-    if name == "per_second" and value and row.rounds:
-        rates = [sample[name] for sample in row.rounds]
-        return f"{number(value)} ±{(max(rates) - min(rates)) / 2 / value:.0%}"
-    return number(value)
+def _targets(results: Results) -> str:
+    listed = targets.every_target(results)
+    met, short = ([target for target in listed if (target.verdict == MET) is is_met] for is_met in (True, False))
+    text = f"This run met {len(met)} of {len(listed)} targets."
+    if short:
+        text += f" These fell short:\n\n{target_table(short)}"
+    return f"{text}\n\n<details><summary>The targets that were met</summary>\n\n{target_table(met)}\n\n</details>"
 
 
-def _section(results: Results, section: str) -> str:
-    subject, figures = _SECTIONS[section]
-    keys = targets.rows_under(results, f"{section}/")
-    statuses = sorted({name for key in keys for name in results.rows[key].figures if name.endswith(" a second")})
-    names = [*figures, *statuses]
-    rows = [[*key.split("/")[1:], *(_cell(results.rows[key], n) for n in names), results.rows[key].how] for key in keys]
-    return _table(["Work", subject, *(_COLUMNS.get(name, name) for name in names), "How"], rows)
+def speed(results: Results) -> str:
+    """The README's table."""
+
+    def cells(comparison: headline.Comparison) -> list[str]:
+        ours, peer = comparison.rates.get(headline.OURS), comparison.best_peer()
+        ratio = ours / comparison.rates[peer] if ours and peer else None
+        verdict = "" if ratio is None else f"{ratio:.2f} times" if ratio >= 1 else f"**{ratio:.2f} times, a loss**"
+        other = f"{number(comparison.rates[peer])} ({peer})" if peer else number(None)
+        return [comparison.work, comparison.client, number(ours), other, verdict]
+
+    headings = ["Requests a second", "Called with", "batchloom", "The best other server", "Ratio"]
+    return _table(headings, map(cells, headline.comparisons(results)))
+
+
+def _models(results: Results) -> str:
+    rows = [row for row in results.models.get("rows", ()) if row.get("headline")]
+    cells = [[r["model"], r["server"], r["how"], number(r["per_second"]), number(r.get("p99_ms"))] for r in rows]
+    return _table(["Model", "Server", "Settings", "Requests a second", "p99, ms"], cells)
+
+
+def _by_work(results: Results, heading: str, works: Sequence[str], keys: dict[str, str]) -> str:
+    """A key has {} for the workload. One that ends in * stands for the best of the rows that start so."""
+
+    def rate(key: str) -> float | None:
+        return targets.best(results, key.removesuffix("*")) if key.endswith("*") else results.figure(key)
+
+    return _table(
+        [heading, *works], ([name, *(number(rate(key.format(w))) for w in works)] for name, key in keys.items())
+    )
+
+
+def _by_figure(results: Results, heading: str, figures: dict[str, str], keys: dict[str, str]) -> str:
+    rows = ([name, *(number(results.figure(key, figure)) for figure in figures)] for name, key in keys.items())
+    return _table([heading, *figures.values()], rows)
+
+
+_INTERFACES = {
+    "**batchloom**, `AsyncClient`": "throughput/{}/batchloom",
+    "batchloom, `AsyncClient` with shared memory": "throughput/{}/batchloom, shared memory",
+    "batchloom, unary gRPC: its own API": "unary/{}/native",
+    "batchloom, unary gRPC: KServe v2": "unary/{}/ModelInfer",
+    "batchloom, unary gRPC: TensorFlow Serving": "unary/{}/Predict",
+    "batchloom, Triton's gRPC stream": "streams/{}/batchloom, from h2load",
+    "batchloom, binary REST": "rest/{}/batchloom, binary",
+    "batchloom, JSON REST": "rest/{}/batchloom, JSON",
+    "**Triton**, its Python client": "throughput/{}/Triton, its Python client",
+    "Triton, shared memory": "throughput/{}/Triton, shared memory",
+    "Triton, unary gRPC": "unary/{}/Triton",
+    "Triton, its gRPC stream": "streams/{}/Triton, from h2load",
+    "Triton, binary REST": "rest/{}/Triton, binary",
+    "Triton, JSON REST": "rest/{}/Triton, JSON",
+    "**mosec**, bare bytes over HTTP": "throughput/{}/mosec*",
+    "**MLServer**, unary gRPC": "throughput/{}/MLServer",
+}
+_SAME_FUNCTION = {
+    "batchloom, unary gRPC": "same-function/{}/batchloom, unary",
+    "batchloom, `AsyncClient`": "same-function/{}/batchloom, AsyncClient",
+    "Triton, unary gRPC": "same-function/{}/Triton",
+    "mosec, bare bytes over HTTP": "same-function/{}/mosec",
+    "MLServer, unary gRPC": "same-function/{}/MLServer",
+}
+_CALLERS = {
+    "`AsyncClient`, with another `k` in each request": f"throughput/small/batchloom, {MIXED_K}",
+    "`AsyncClient`, with another width in each request": f"throughput/small/batchloom, {MIXED_WIDTHS}",
+    "`AsyncClient`, Batch and then Unbatch": f"release/{ROUND_TRIP}/defaults, after",
+    "Threads on one `Client`": f"release/small/{THREADS}, after",
+    "Greenlets on one `Client`": f"release/small/{GREENLETS}",
+    "Tasks on a generated grpc.aio stub": "stock-callers/small/Python tasks",
+    "Threads on a generated gRPC stub": "stock-callers/small/Python threads",
+    "Node, with grpc-js": "stock-callers/small/Node",
+    "Triton's Python client": "stock-callers/small/tritonclient",
+    "Triton's Python client, calling Triton": "stock-callers/small/Triton, tritonclient",
+}
+_LONE = {
+    "batchloom, `AsyncClient`": "lone/small/batchloom, AsyncClient",
+    "batchloom, `Client`": "lone/small/batchloom, Client",
+    "batchloom, Triton's blocking client": "lone/small/batchloom, Triton's blocking client",
+    "Triton, its blocking client": "lone/small/Triton, blocking client",
+    "Triton, its asyncio stream": "lone/small/Triton, aio stream",
+    "mosec with batching off, a minimal HTTP client": "lone/small/mosec",
+    "mosec with batching on, the same client": "lone/small/mosec, batching",
+    "MLServer with batching off": "lone/small/MLServer",
+}
+_PRESSURE = {
+    "Unary calls to an own op, at its peak": f"deadlines/{COSTLY}/peak",
+    "The same at three times that rate, with deadlines": f"deadlines/{COSTLY}/overloaded",
+    "Small unary TopK calls, at their peak": "deadlines/small/peak",
+    "The same at three times that rate, with deadlines (at least)": "deadlines/small/overloaded",
+    "A few high-priority calls to an own op": f"priority/{KERNEL_BOUND}/alone",
+    "The same, beside a flood of low-priority ones": f"priority/{KERNEL_BOUND}/flooded",
+}
+_RATE, _P50, _P99 = {"per_second": "Requests a second"}, {"p50_ms": "p50, ms"}, {"p99_ms": "p99, ms"}
 
 
 def _in_process(results: Results) -> str:
     def cells(key: str) -> list[str]:
         work, numpy = key.split("/")[1], results.rows[key].figures
-        ours = targets.best(results, f"throughput/{work}/batchloom")
+        ours = max(
+            filter(None, (results.figure(f"throughput/{work}/batchloom{how}") for how in ("", ", shared memory"))),
+            default=None,
+        )
         ratio = number(ours / numpy["per_second"] if ours else None)
         return [work, number(numpy["mean_ms"] * 1000), number(numpy["per_second"]), number(ours), ratio]
 
-    headings = ["Work", "numpy, µs a call", "numpy on one core, calls/s", "batchloom on two, requests/s", "Ratio"]
+    headings = ["Work", "numpy, µs a call", "numpy on one core, a second", "`AsyncClient` on two, a second", "Ratio"]
     return _table(headings, map(cells, targets.rows_under(results, "in-process/")))
 
 
 def _kernels(results: Results) -> str:
-    rows = [row for row in results.kernels if row["headline"]]
-    names = list(dict.fromkeys([targets.OURS, *(name for row in rows for name in row["micros"])]))
-    names.sort(key=lambda name: name == targets.ONE_READ)
-    cells = [
-        [
-            row["work"],
-            *(number(row["micros"].get(name)) for name in names),
-            number(targets.kernel_speed_up(row)),
-            _verdict(targets.kernel_verdict(row)),
-        ]
-        for row in rows
-    ]
-    return _table(["Work, in µs", *names, "Speed-up", "Result"], cells)
-
-
-def _other_kernels(results: Results) -> str:
-    if not (rows := sorted((row for row in results.kernels if not row["headline"]), key=targets.kernel_speed_up)):
-        return NOT_RUN
-    lost = [row for row in rows if targets.kernel_verdict(row) != MET]
-    speed_ups = list(map(targets.kernel_speed_up, rows))
-    cells = []
-    for row, speed_up in list(zip(rows, speed_ups))[: max(len(lost), 5)]:
+    def cells(row: dict[str, Any]) -> list[str]:
         micros, library = row["micros"], targets.fastest_library(row["micros"])
-        figures = [number(micros[targets.OURS]), f"{number(micros[library])} ({library})", number(speed_up)]
-        cells.append([row["work"], *figures, _verdict(targets.kernel_verdict(row))])
-    summary = (
-        f"Of {len(rows)} other cases, {len(rows) - len(lost)} met the target and {len(lost)} were lost. "
-        f"The median speed-up is {number(statistics.median(speed_ups))}. These are the worst:"
-    )
-    return f"{summary}\n\n{_table(['Work, in µs', targets.OURS, 'Fastest library', 'Speed-up', 'Result'], cells)}"
+        other = f"{number(micros[library])} ({library})"
+        return [row["work"], number(micros[targets.OURS]), other, number(targets.kernel_speed_up(row))]
 
-
-def _models(results: Results) -> str:
-    rows = [[r["model"], r["server"], number(r["requests_per_second"]), number(r["p99_ms"])] for r in results.models]
-    return _table(["Model", "Server", "Requests/s", "p99 ms"], rows)
+    headings = ["Work", "batchloom, µs", "The fastest library, µs", "Speed-up"]
+    text = _table(headings, (cells(row) for row in results.kernels if row["headline"]))
+    if others := sorted((row for row in results.kernels if not row["headline"]), key=targets.kernel_speed_up):
+        speed_ups = list(map(targets.kernel_speed_up, others))
+        text += (
+            f"\n\nOn {len(others)} other dtypes, orders, widths and values of `k`, the target is to be no slower. "
+            f"The median speed-up is {number(statistics.median(speed_ups))}, "
+            f"and {sum(speed_up < 1 for speed_up in speed_ups)} cases are lost. "
+            f"The worst is {others[0]['work']}, at {number(speed_ups[0])}."
+        )
+    return text
 
 
 def _about(results: Results) -> str:
@@ -154,11 +188,14 @@ def _about(results: Results) -> str:
 
 def regions(results: Results) -> Iterator[tuple[str, str]]:
     yield "about", _about(results)
-    yield "peer-targets", _targets(targets.against_peers(results))
-    yield "own-targets", _targets(targets.against_ourselves(results))
-    for section in _SECTIONS:
-        yield section, _section(results, section)
-    yield "in-process", _in_process(results)
-    yield "kernels", _kernels(results)
-    yield "other-kernels", _other_kernels(results)
     yield "models", _models(results)
+    yield "interfaces", _by_work(results, "Requests a second", HEADLINE, _INTERFACES)
+    yield "same-function", _by_work(results, "Requests a second", HEADLINE[:2], _SAME_FUNCTION)
+    yield "callers", _by_figure(results, "64 callers", _RATE | {"batch_rows": "Mean batch"} | _P99, _CALLERS)
+    yield "lone", _by_figure(results, "One caller", _P50 | _P99, _LONE)
+    yield "pressure", _by_figure(results, "Load", {"per_second": "Answered in time, a second"} | _P99, _PRESSURE)
+    yield "in-process", _in_process(results)
+    started = {key.split("/")[-1]: key for key in targets.rows_under(results, "start/")}
+    yield "start", _by_figure(results, "Server", {"seconds": "Start, s", "memory_mib": "Idle memory, MiB"}, started)
+    yield "kernels", _kernels(results)
+    yield "targets", _targets(results)
