@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from batchloom_proto.errors import BatchloomError, invalid, quoted
+from batchloom_proto.wire import field_header
 from batchloom_server.api.calls import Call, Methods, Stream, Streaming, Unary
 
 _SERVICE = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -20,6 +21,10 @@ def _service_named(raw: bytes) -> str:
         return HealthCheckRequest.FromString(raw).service
     except DecodeError:
         raise invalid(f"the request's {len(raw)} bytes are not a valid grpc.health.v1.HealthCheckRequest") from None
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return field_header(number, len(content)) + content
 
 
 class HealthApi:
@@ -58,8 +63,11 @@ class HealthApi:
                 call.fail(error)
 
     def _list(self, calls: Sequence[Call]) -> None:
-        statuses = {service: self.status(service) for service in self._checks}
-        reply = health_pb2.HealthListResponse(statuses=statuses).SerializeToString()  # type: ignore[attr-defined]
+        # A HealthListResponse is a map from names to statuses. grpcio-health-checking 1.76 has no class for it.
+        reply = b"".join(
+            _field(1, _field(1, service.encode()) + _field(2, self.status(service).SerializeToString()))
+            for service in self._checks
+        )
         for call in calls:
             call.reply(reply)
 

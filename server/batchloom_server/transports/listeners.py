@@ -111,3 +111,12 @@ def prepare(settings: Settings) -> tuple[list[Address], TcpAddress | None]:
     if http:
         _check(http, settings.allow_plaintext)
     return addresses, http
+
+
+def rest_address(settings: Settings) -> TcpAddress | None:
+    """Known to be permitted and free, under the same rule as gRPC's."""
+    if not settings.rest_listen:
+        return None
+    address = parse_tcp(settings.rest_listen, "--rest-listen")
+    _check(address, settings.allow_plaintext or bool(settings.tls_cert))
+    return address

@@ -80,6 +80,8 @@ class Pump:
                 self._afterwards.popleft()()
         finally:
             self._is_in_turn = False
+            while self._afterwards:  # Something raised, which must not strand the other calls.
+                self._loop.call_soon(self._afterwards.popleft())
             self._loop.call_soon(self._turn)
 
     def _rest(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -45,7 +46,7 @@ def _options(settings: Settings) -> dict[str, int]:
         "grpc.http2.max_ping_strikes": 0,  # A client may ping as often as it likes.
         # Probing would widen an unread call's window to megabytes. It also raises the frame size, so we must.
         "grpc.http2.bdp_probe": 0,
-        "grpc.http2.lookahead_bytes": settings.receive_window_bytes or 2**16,
+        "grpc.http2.lookahead_bytes": settings.receive_window_bytes,
         "grpc.http2.max_frame_size": 2**22,
     }
     if settings.max_connection_age_seconds:
@@ -70,11 +71,19 @@ def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
 
 
 class GrpcTransport:
-    def __init__(self, methods: Methods, settings: Settings, budget: Budget, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        methods: Methods,
+        settings: Settings,
+        budget: Budget,
+        traffic: Traffic,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Make it on the loop that will run it."""
         self._methods = methods
         self._settings = settings
         self._core = Core(_options(settings), methods)
-        self._shared = Shared(Pump(self._core), budget, traffic)
+        self._shared = Shared(Pump(self._core), budget, traffic, now)
         self._intake = Intake(self._shared)
         self._shared.pump.begin_turn = self._intake.begin_turn
         self._trimmer = Trimmer()

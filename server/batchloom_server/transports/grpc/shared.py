@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -30,7 +29,7 @@ class Sender(Protocol):
 
 
 class Shared:
-    def __init__(self, pump: Pump, budget: Budget, traffic: Traffic, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, pump: Pump, budget: Budget, traffic: Traffic, now: Callable[[], float]) -> None:
         self.pump = pump
         self.budget = budget
         self.traffic = traffic
