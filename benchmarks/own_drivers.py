@@ -22,12 +22,12 @@ class Unread(NamedTuple):
     receipts: tuple[Receipt, ...] = ()
 
 
-class _UnreadDriver(UnaryDriver):
+class UnreadDriver(UnaryDriver):
     def decode(self, raw: bytes) -> Unread:
         return Unread(raw)
 
 
-class NativeTopK(_UnreadDriver):
+class NativeTopK(UnreadDriver):
     method = f"/{SERVICE}/TopK"
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
@@ -40,7 +40,7 @@ class NativeTopK(_UnreadDriver):
         return {name: tensors.decode(getattr(response, name), name) for name in ("values", "indices")}
 
 
-class NativeSegmentMax(_UnreadDriver):
+class NativeSegmentMax(UnreadDriver):
     method = f"/{SERVICE}/SegmentMax"
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
@@ -53,15 +53,16 @@ class NativeSegmentMax(_UnreadDriver):
         return {"output": tensors.decode(batchloom_pb2.SegmentMaxResponse.FromString(reply.raw).output, "output")}
 
 
-class Predict(_UnreadDriver):
+class Predict(UnreadDriver):
     method = "/tensorflow.serving.PredictionService/Predict"
+    as_lists = False
 
     def encode(self, workload: Workload, request: Inputs) -> bytes:
         message = tensorflow_serving_pb2.PredictRequest()
         message.model_spec.name = workload.op
         # As tf.make_tensor_proto does: bytes for an array, and a list for a scalar.
         for name, x in request.items():
-            tensor_proto.encode(message.inputs[name], x, as_list=False)
+            tensor_proto.encode(message.inputs[name], x, as_list=self.as_lists)
         if workload.k is not None:
             tensor_proto.encode(message.inputs["k"], np.array(workload.k, np.int32), as_list=True)
         return message.SerializeToString()

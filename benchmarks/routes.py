@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import environments
@@ -13,7 +13,7 @@ from processes import Server
 from results import Sample
 from works import IN_FLIGHT, workload, workloads
 
-from batchloom_client.load import Driver, NativeDriver, Report, checking, run_load
+from batchloom_client.load import Driver, NativeDriver, Report, Workload, checking, run_load
 from batchloom_client.load.drivers import Reply
 from batchloom_client.load.rest import RestDriver
 from batchloom_client.load.v2 import V2Driver, V2StreamDriver
@@ -54,15 +54,15 @@ def driven(
     in_flight: int = IN_FLIGHT,
     rate: float | None = None,
     may_refuse: bool = False,
-    instead: str = "",
+    instead: Sequence[Workload] = (),
 ) -> Route:
-    """Through the load tester, on varied inputs. `instead` is a workload to send in place of the section's."""
+    """Through the load tester, on varied inputs. `instead` is sent in place of the named workload."""
 
     async def measure(server: Server, work: str, seconds: float) -> Sample:
         async with make(server, work) as driver:
             report = await run_load(
                 driver,
-                workloads(instead or work),
+                instead or workloads(work),
                 concurrency=None if rate else in_flight,
                 rate=rate,
                 duration=seconds,

@@ -18,7 +18,7 @@ from pathlib import Path
 import environments
 from environments import HERE, ROOT, WORK
 from results import Results
-from sections import SCRIPTS, SECTIONS
+from sections import ON_REQUEST, SCRIPTS, SECTIONS
 from works import HEADLINE
 
 _FOR_SECTIONS = ("triton", "mosec", "mlserver", "release", "node")
@@ -93,8 +93,9 @@ def _install(sections: list[str]) -> dict[str, str]:
 
 def main() -> None:
     names = [*SECTIONS, *SCRIPTS]
+    whole = [name for name in names if name not in ON_REQUEST]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="SECTION", help=", ".join(names))
+    parser.add_argument("--only", nargs="+", choices=names, default=whole, metavar="SECTION", help=", ".join(names))
     parser.add_argument("--works", nargs="+", choices=HEADLINE, default=HEADLINE, help="only these workloads")
     parser.add_argument("--quick", action="store_true", help="one short round, and few settings for each server")
     parser.add_argument("--install", action="store_true", help="install the environments and stop")
@@ -110,7 +111,7 @@ def main() -> None:
     if arguments.install:
         raise SystemExit(bool(failures))
     # Only a whole run may replace the published figures, so that they all come from one.
-    is_whole = sections == names and set(arguments.works) == set(HEADLINE) and not arguments.quick
+    is_whole = sections == whole and set(arguments.works) == set(HEADLINE) and not arguments.quick
     path = (arguments.json or (HERE if is_whole else WORK) / "results.json").resolve()
     Results(about=_about(arguments.quick), failures=failures).write(path)
     for name in sections:

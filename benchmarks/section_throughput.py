@@ -8,7 +8,7 @@ from bench import Bench, Entry
 from launchers import Batchloom, MLServer, Mosec, Triton
 from peer_settings import and_without_delay, fastest, from_h2load
 from peers import numpy_ops
-from works import IN_FLIGHT, MIXED_K, MIXED_WIDTHS, workload
+from works import IN_FLIGHT, MIXED_K, MIXED_WIDTHS, workload, workloads
 
 
 def unbatched(work: str) -> Batchloom:
@@ -49,7 +49,7 @@ async def throughput(bench: Bench) -> None:
         if work == "small":
             for mix in (MIXED_K, MIXED_WIDTHS):
                 entries[f"batchloom, {mix}"] = Entry(
-                    Batchloom(), routes.driven("AsyncClient", routes.native, instead=mix)
+                    Batchloom(), routes.driven("AsyncClient", routes.native, instead=workloads(mix))
                 )
         else:
             entries["batchloom, shared memory"] = Entry(Batchloom(shared_memory=True), routes.ASYNC_CLIENT)

@@ -17,8 +17,12 @@ SECTIONS = {
     "deadlines": "section_pressure:deadlines",
     "priority": "section_pressure:priority",
     "start": "section_start:start",
+    "features": "features.section:features",
 }
 """Those that measure.py runs, and the function of each."""
+
+ON_REQUEST = ("features",)
+"""A whole run leaves these out."""
 
 SCRIPTS = {"kernels": ("kernel_speed.py", "--only", "50257"), "models": ("models.py", "--quick")}
 """Those that have an environment of that name: the script of each, and the flags that make it quick."""

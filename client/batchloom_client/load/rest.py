@@ -57,7 +57,7 @@ def _ssl_context(tls: Tls) -> ssl.SSLContext:
     return context
 
 
-def _as_list(x: Array, name: str) -> Any:
+def as_list(x: Array, name: str) -> Any:
     if not x.dtype.hasobject:
         return (x.astype(np.float32) if x.dtype == BFLOAT16 else x).ravel().tolist()
     try:
@@ -109,7 +109,7 @@ class RestDriver(Driver):
                 contents.append(v2.to_raw(x))
                 tensor["parameters"] = {"binary_data_size": len(contents[-1])}
             else:
-                tensor["data"] = _as_list(x, name)
+                tensor["data"] = as_list(x, name)
             described.append(tensor)
         if self._binary:
             parameters["binary_data_output"] = True
