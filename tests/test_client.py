@@ -1,8 +1,6 @@
 import asyncio
 import contextlib
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +11,7 @@ import pytest
 
 from batchloom_client import AsyncClient, BatchloomError, Client
 from batchloom_client.pacing import Pacer
-from tests.checks import assert_segment_max, assert_top_k, refused, scores
+from tests.checks import assert_identical, assert_segment_max, assert_top_k, refused, scores
 from tests.servers import free_address, local_server, until
 
 X = scores(4, 12)
@@ -99,6 +97,11 @@ async def test_closing_ends_the_calls_in_flight(stream):
         await until(server.is_at_rest)
 
 
+def connections_to(target):
+    port = int(target.rpartition(":")[2])
+    return {each.laddr for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port}
+
+
 @pytest.fixture
 def no_cycle_collection():
     gc.disable()
@@ -113,10 +116,6 @@ async def test_a_closed_client_keeps_no_connection_and_no_input(no_cycle_collect
             await client.top_k(x, 1)
         except BatchloomError as error:
             return error.code.name
-
-    def connections_to(target):
-        port = int(target.rpartition(":")[2])
-        return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
 
     x = X.copy()
     held = weakref.ref(x)
@@ -151,6 +150,20 @@ async def test_retries_are_bounded_when_nobody_listens(stream):
             await client.top_k(X, 1)
 
 
+@pytest.mark.parametrize("is_blocking", [False, True])
+async def test_a_call_that_must_not_run_twice_is_retried_while_nobody_listens(is_blocking):
+    address = free_address()
+    client = (Client if is_blocking else AsyncClient)(address, retries=30)
+    options = {"shared_name": "a", "max_batch_size": 4}
+    call = asyncio.ensure_future(
+        asyncio.to_thread(client.batch, [X], **options) if is_blocking else client.batch([X], **options)
+    )
+    with refused("UNAVAILABLE"):  # By now the first attempt has failed too.
+        await AsyncClient(address, retries=3).batch([X], **options)
+    async with local_server(listen=address):
+        assert_identical((await call).batched_tensors[0], X)
+
+
 @contextlib.asynccontextmanager
 async def refusing_server(code, pushback):
     """Yields an address, and the list of the methods called there."""
@@ -159,8 +172,6 @@ async def refusing_server(code, pushback):
     class Refuser(grpc.GenericRpcHandler):
         def service(self, details):
             async def handle(request, context):
-                if "Health" in details.method:
-                    return b""
                 called.append(details.method)
                 await context.abort(code, "no", (("grpc-retry-pushback-ms", pushback),) if pushback else ())
 
@@ -211,19 +222,11 @@ async def test_a_streamed_call_waits_out_a_full_queue():
         assert_top_k((await calls)[1], X, 2)
 
 
-def test_a_script_imports_no_server_and_exits_quietly(default_server):
-    script = f"""
-import asyncio, sys
-from batchloom_client import AsyncClient, Client
-async def main():
-    async with AsyncClient({default_server.target!r}) as client:
-        await client.top_k([1, 2], 1)
-for _ in range(3):
-    asyncio.run(main())
-print(Client({default_server.target!r}).top_k([1, 2], 1).indices, {{"numba", "batchloom_server"}} & set(sys.modules))
-"""
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "[1] set()\n", "")
+async def test_a_client_that_is_dropped_lets_go_of_its_connection(default_server):
+    before = connections_to(default_server.target)
+    Client(default_server.target).top_k(X, 1)
+    await AsyncClient(default_server.target).top_k(X, 1)
+    await until(lambda: connections_to(default_server.target) <= before, 5)
 
 
 def test_a_third_message_waits_for_a_reply_or_a_millisecond():

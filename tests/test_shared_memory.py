@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -31,14 +32,17 @@ def server(launch, directory):
 
 @pytest.fixture
 def writes(monkeypatch):
-    """The blocks that clients have written to shared memory."""
+    """The offsets of the blocks that clients have written to shared memory."""
     blocks, write = [], shared_memory.Region.write
     monkeypatch.setattr(shared_memory.Region, "write", lambda *args: blocks.append(write(*args)) or blocks[-1])
     return blocks
 
 
 def open_regions(pid, directory):
-    links = [os.path.realpath(entry) for entry in Path(f"/proc/{pid}/fd").iterdir()]
+    links = []
+    for entry in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(entry))
     return [link for link in links if link.startswith(str(directory))]
 
 
@@ -52,7 +56,7 @@ async def test_large_inputs_go_through_shared_memory_and_nothing_is_left(server,
         for x, own, result in zip(inputs, ids, await asyncio.gather(*map(client.segment_max, inputs, ids))):
             assert_segment_max(result, x, own)
         await client.top_k(scores(1, 100), 1)
-        assert len(writes) == 2 * len(inputs) and all(writes)
+        assert client.uses_shared_memory and len(writes) == 2 * len(inputs) and None not in writes
         assert not list(directory.iterdir()) and open_regions(os.getpid(), directory)
     await until(lambda: not open_regions(os.getpid(), directory))
 
@@ -67,7 +71,7 @@ async def test_a_region_is_freed_with_its_stream(tmp_path):
 async def test_the_socket_serves_when_the_directory_is_out_of_reach(server, directory, tmp_path, writes):
     async with server.client(shared_memory=tmp_path) as client:
         assert_top_k(await client.top_k(WIDE, 5), WIDE, 5)
-        assert not writes and not list(directory.iterdir())
+        assert not writes and not client.uses_shared_memory and not list(directory.iterdir())
 
 
 async def test_the_socket_serves_when_the_directory_is_full(server, monkeypatch, writes):
@@ -78,7 +82,7 @@ async def test_the_socket_serves_when_the_directory_is_full(server, monkeypatch,
     async with server.client() as client:
         for result in await asyncio.gather(*(client.top_k(WIDE, 5) for _ in range(20))):
             assert_top_k(result, WIDE, 5)
-    assert writes and not any(writes)
+    assert set(writes) == {None}
 
 
 async def open_stream(channel):

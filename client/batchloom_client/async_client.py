@@ -1,6 +1,8 @@
 """The asyncio client."""
 
+import asyncio
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsIndex
@@ -8,10 +10,12 @@ from typing import Any, Literal, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from batchloom_client.arguments import Priority, as_int64, as_names, as_priority, as_rows, as_text
 from batchloom_client.channel import Tls
-from batchloom_client.connection import Connection, check_fits_wire, shared_of
-from batchloom_client.forms import Priority, as_int64, as_priority, as_text, form_of
-from batchloom_client.results import BatchResult, CallResult, SegmentMaxResult, TopKResult
+from batchloom_client.connection import Connections, Options, check_fits_wire
+from batchloom_client.forms import form_of
+from batchloom_client.on_loop import LoopConnection
+from batchloom_client.results import BatchResult, CallResult, SegmentMaxResult, TopKResult, only, shared_of
 from batchloom_proto import tensors
 from batchloom_proto.errors import invalid
 from batchloom_proto.tensors import Array, canonical
@@ -24,10 +28,6 @@ def _encode(fields: Mapping[str, tuple[pb.Tensor, ArrayLike]]) -> None:
     check_fits_wire(arrays)
     for (tensor, _), array in zip(fields.values(), arrays):
         tensors.encode(tensor, array)
-
-
-def _only(tensor: pb.Tensor) -> Array:
-    return tensors.decode_reply(tensor, 1)[0, ...]
 
 
 def _integers(**given: SupportsIndex | None) -> dict[str, Any]:
@@ -60,7 +60,12 @@ class AsyncClient:
         tracing: bool = False,
     ) -> None:
         directory = shared_memory if isinstance(shared_memory, bool) else Path(shared_memory)
-        self._connection = Connection(as_text(target, "target"), tls, retries, stream, directory, tracing)
+        self._connections = self._connect(Options(as_text(target, "target"), tls, retries, stream, directory, tracing))
+        weakref.finalize(self, self._connections.close_soon).atexit = False
+
+    @staticmethod
+    def _connect(options: Options) -> Connections:
+        return Connections(options, asyncio.get_running_loop, LoopConnection)
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,7 +75,12 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Calls still in flight end with CANCELLED."""
-        await self._connection.close()
+        await self._connections.close()
+
+    @property
+    def uses_shared_memory(self) -> bool:
+        """Whether large inputs go through shared memory. This is False until a call has been answered."""
+        return self._connections.uses_shared_memory
 
     async def top_k(
         self,
@@ -86,8 +96,8 @@ class AsyncClient:
         x = canonical(input, "input")
         if type(k) is not int:
             k = as_int64(k, "k")
-        form = form_of("top_k", "top_k", k, batching_queue, priority, "input", x.dtype, x.shape)
-        result: TopKResult = await self._connection.request(form, (x,), timeout)
+        form = form_of("top_k", "top_k", k, (), batching_queue, priority, "input", x.dtype, x.shape)
+        result: TopKResult = await self._connections.here().request(form, (x,), timeout)
         return result
 
     async def segment_max(
@@ -104,31 +114,36 @@ class AsyncClient:
         if not ids.size and isinstance(segment_ids, Sequence):
             ids = ids.astype(np.int64)  # numpy takes an empty list for floats.
         specs = ("data", x.dtype, x.shape, "segment_ids", ids.dtype, ids.shape)
-        form = form_of("segment_max", "segment_max", None, batching_queue, priority, *specs)
-        result: SegmentMaxResult = await self._connection.request(form, (x, ids), timeout)
+        form = form_of("segment_max", "segment_max", None, (), batching_queue, priority, *specs)
+        result: SegmentMaxResult = await self._connections.here().request(form, (x, ids), timeout)
         return result
 
     async def call(
         self,
         op: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, ArrayLike | Sequence[ArrayLike]],
         *,
         k: SupportsIndex | None = None,
         segment_ids: ArrayLike | None = None,
+        outputs: Sequence[str] = (),
         timeout: float | None = None,
         batching_queue: str = "",
         priority: Priority = "high",
     ) -> CallResult:
-        """Run an op by name. `k` and `segment_ids` are for one that is followed by TopK or SegmentMax."""
+        """Run an op by name. `k` and `segment_ids` are for one that is followed by TopK or SegmentMax.
+
+        A scalar input is a parameter for all of this call's rows. An input that the op pads may be a list of rows of
+        different lengths. `outputs` names the function's outputs to return.
+        """
         if not isinstance(inputs, Mapping):
             raise invalid(f"inputs is a {type(inputs).__name__}; it must map names to arrays")
         if segment_ids is not None:
             inputs = {**inputs, "segment_ids": segment_ids}
-        arrays = [canonical(value, name) for name, value in inputs.items()]
+        arrays = [as_rows(value, name) for name, value in inputs.items()]
         specs = [part for name, x in zip(inputs, arrays) for part in (name, x.dtype, x.shape)]
         k = None if k is None else as_int64(k, "k")
-        form = form_of("call", as_text(op, "op"), k, batching_queue, priority, *specs)
-        result: CallResult = await self._connection.request(form, arrays, timeout)
+        form = form_of("call", op, k, as_names(outputs, "outputs"), batching_queue, priority, *specs)
+        result: CallResult = await self._connections.here().request(form, arrays, timeout)
         return result
 
     async def batch(
@@ -170,9 +185,8 @@ class AsyncClient:
             sizes = np.ravel(np.asarray(allowed_batch_sizes, object))
             request.allowed_batch_sizes.sizes.extend([as_int64(size, "allowed_batch_sizes") for size in sizes])
         _encode({f"in_tensors[{position}]": (request.in_tensors.add(), x) for position, x in enumerate(in_tensors)})
-        response = await self._connection.unary("Batch", request, pb.BatchResponse, timeout, shared_name=shared_name)
-        batched = [_only(tensor) for tensor in response.batched_tensors]
-        return BatchResult(batched, shared_of(response))
+        response = pb.BatchResponse.FromString(await self._meet("Batch", request, timeout))
+        return BatchResult([only(tensor) for tensor in response.batched_tensors], shared_of(response))
 
     async def unbatch(
         self,
@@ -195,10 +209,7 @@ class AsyncClient:
                 "batch_index": (request.batch_index, batch_index),
             }
         )
-        response = await self._connection.unary(
-            "Unbatch", request, pb.UnbatchResponse, timeout, shared_name=shared_name
-        )
-        return _only(response.unbatched_tensor)
+        return only(pb.UnbatchResponse.FromString(await self._meet("Unbatch", request, timeout)).unbatched_tensor)
 
     async def unbatch_grad(
         self,
@@ -221,7 +232,11 @@ class AsyncClient:
         original = canonical(original_input, "original_input")
         tensors.encode_layout(request.original_input, original.dtype, original.shape)
         _encode({"grad": (request.grad, grad), "batch_index": (request.batch_index, batch_index)})
-        response = await self._connection.unary(
-            "UnbatchGrad", request, pb.UnbatchGradResponse, timeout, shared_name=shared_name
-        )
-        return _only(response.batched_grad)
+        return only(pb.UnbatchGradResponse.FromString(await self._meet("UnbatchGrad", request, timeout)).batched_grad)
+
+    async def _meet(
+        self, method: str, request: pb.BatchRequest | pb.UnbatchRequest | pb.UnbatchGradRequest, timeout: float | None
+    ) -> bytes:
+        """A call that must reach the same replica as the others with its `shared_name`."""
+        raw = request.SerializeToString()
+        return await self._connections.here().unary(method, raw, timeout, shared_name=request.shared_name)

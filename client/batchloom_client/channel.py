@@ -1,9 +1,12 @@
 """gRPC channels with the options that batchloom needs, and their errors as ours."""
 
+import ipaddress
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -12,6 +15,9 @@ from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER, SHARED_NAME_HEAD
 
 _Path = str | os.PathLike[str]
 _BY_SHARED_NAME = {"loadBalancingConfig": [{"ring_hash_experimental": {"requestHashHeader": SHARED_NAME_HEADER}}]}
+_NOT_CONNECTED = re.compile(
+    "failed to connect to all addresses|cannot find a connected endpoint|errors resolving|DNS resolution failed"
+)
 # Older releases of grpcio, 1.76 among them, read requestHashHeader only with this.
 os.environ.setdefault("GRPC_EXPERIMENTAL_RING_HASH_SET_REQUEST_HASH_KEY", "true")
 
@@ -40,7 +46,21 @@ class Tls:
         return grpc.ssl_channel_credentials(*files)
 
 
-def channel_options(tls: Tls | None) -> list[tuple[str, int | str]]:
+def _is_this_host(target: str) -> bool:
+    addresses = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*/)?", "", target).split(",")
+    hosts = [re.sub(r"^\[(.*)\](:\w+)?$|^([^:]*):\w+$", r"\1\3", address) for address in addresses]
+    return all(map(_is_loopback, hosts))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _options(target: str, tls: Tls | None, by_shared_name: bool) -> list[tuple[str, int | str]]:
     options: dict[str, int | str] = {
         "grpc.max_receive_message_length": -1,
         "grpc.lb_policy_name": "round_robin",
@@ -57,21 +77,35 @@ def channel_options(tls: Tls | None) -> list[tuple[str, int | str]]:
     }
     if tls and tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
+    if by_shared_name:
+        options["grpc.service_config"] = json.dumps(_BY_SHARED_NAME)
+    if _is_this_host(target):  # A proxy's loopback is not ours. gRPC already spares Unix sockets.
+        options["grpc.enable_http_proxy"] = 0
     return list(options.items())
 
 
-def open_channel(target: str, tls: Tls | None, *, by_shared_name: bool = False) -> grpc.aio.Channel:
+def open_blocking_channel(target: str, tls: Tls | None, *, by_shared_name: bool = False) -> grpc.Channel:
     """Calls take turns over the target's addresses. `by_shared_name` sends each name's calls to one of them."""
-    options = channel_options(tls)
-    if by_shared_name:
-        options.append(("grpc.service_config", json.dumps(_BY_SHARED_NAME)))
+    options = _options(target, tls, by_shared_name)
+    return grpc.secure_channel(target, tls.credentials(), options) if tls else grpc.insecure_channel(target, options)
+
+
+def open_channel(target: str, tls: Tls | None, *, by_shared_name: bool = False) -> grpc.aio.Channel:
+    """The same for asyncio, for tools that stand in for a stock gRPC client."""
+    options = _options(target, tls, by_shared_name)
     if tls:
         return grpc.aio.secure_channel(target, tls.credentials(), options)
     return grpc.aio.insecure_channel(target, options)
 
 
-def from_rpc_error(error: grpc.aio.AioRpcError) -> BatchloomError:
-    pushback = str((error.trailing_metadata() or {}).get(PUSHBACK_HEADER, ""))
+def never_left(error: BatchloomError) -> bool:
+    """Whether gRPC had no connection to send the call on. It says so only in words, and others mean "perhaps"."""
+    return bool(_NOT_CONNECTED.search(error.message))
+
+
+def from_rpc_error(error: Any) -> BatchloomError:
+    """From a failed call of either kind of channel."""
+    pushback = next((str(value) for name, value in error.trailing_metadata() or () if name == PUSHBACK_HEADER), "")
     message = error.details() or ""
     if "message larger than max" in message:  # gRPC refused it before the server could name the flag.
         message += "; the server's limit is --max-message-bytes"

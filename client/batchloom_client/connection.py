@@ -1,59 +1,47 @@
-"""A client's channel, its streams, and the one policy for trying again."""
+"""How a request is sent, and the one policy for trying again. `on_loop` and `on_threads` supply the I/O."""
 
-import asyncio
-import itertools
 import random
+import threading
 import time
 import urllib.parse
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import grpc
-from google.protobuf.message import Message
 from grpc import StatusCode
 
-from batchloom_client.channel import NoRetry, Tls, from_rpc_error, open_channel
-from batchloom_client.forms import Form
-from batchloom_client.link import Call, Link
-from batchloom_client.results import Shared, read_receipts
+from batchloom_client import forks
+from batchloom_client.arguments import as_deadline
+from batchloom_client.channel import NoRetry, Tls, never_left
+from batchloom_client.forms import Form, elements_of
+from batchloom_client.link import Link
+from batchloom_client.outbox import Call
+from batchloom_client.results import shared_of
 from batchloom_proto import errors, tensors
 from batchloom_proto.errors import BatchloomError
-from batchloom_proto.tensors import Array
+from batchloom_proto.tensors import Array, Ragged
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE, SHARED_NAME_HEADER
 
+Metadata = tuple[tuple[str, str], ...]
+
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.01, 2.0
-_SETTLE_SECONDS = 0.01
-_MAX_TIMEOUT_SECONDS = 10**8
 _MAX_WIRE_BYTES = 2000 * 2**20
-_UNARY: dict[str, tuple[str, Any]] = {
-    "top_k": ("TopK", pb.TopKResponse),
-    "segment_max": ("SegmentMax", pb.SegmentMaxResponse),
-    "call": ("Call", pb.CallResponse),
-}
-M = TypeVar("M", bound=Message)
 
 
-def _deadline_after(timeout: float) -> int | None:
-    try:
-        if timeout > _MAX_TIMEOUT_SECONDS:
-            return None
-        if timeout > 0:
-            return time.monotonic_ns() + int(timeout * 1e9)
-        if timeout <= 0:
-            raise errors.expired(f"timeout={timeout} has already passed")
-    except (TypeError, ValueError):
-        pass
-    raise errors.invalid(f"timeout={errors.quoted(timeout)} must be a number of seconds, or None")
+@dataclass(frozen=True)
+class Options:
+    target: str
+    tls: Tls | None
+    retries: int
+    stream: bool
+    shared_memory: bool | Path
+    tracing: bool
 
 
-def shared_of(response: pb.TopKResponse | pb.SegmentMaxResponse | pb.CallResponse | pb.BatchResponse) -> Shared:
-    index = tensors.decode_reply(response.batch_index, 1)
-    return Shared((response.id,), index.ravel().tolist(), read_receipts(response.receipts))
-
-
-def check_fits_wire(arrays: Sequence[Array]) -> None:
+def check_fits_wire(arrays: Sequence[Array | Ragged]) -> None:
     """Protocol Buffers cannot even encode more than this."""
     if (nbytes := sum(map(tensors.memory_bytes, arrays))) > _MAX_WIRE_BYTES:
         raise errors.too_large("the request", nbytes, _MAX_WIRE_BYTES, "highest possible --max-message-bytes")
@@ -67,155 +55,176 @@ def _current_traceparent() -> str:
     return carrier.get("traceparent", "")
 
 
-def _is_being_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
+class Connection(ABC):
+    """Connects on first use. It calls `disown` when its client should make another.
 
+    A caller waits for a promise, whose value is its result or its error.
+    """
 
-class Connection:
-    """Connects on first use, and then belongs to that event loop."""
-
-    def __init__(
-        self, target: str, tls: Tls | None, retries: int, stream: bool, shared_memory: bool | Path, tracing: bool
-    ) -> None:
-        self._target = target
-        self._tls = tls
-        self._retries = retries
-        self._stream = stream
-        self._shared_memory = shared_memory
-        self._tracing = tracing
-        self._channels: dict[bool, grpc.aio.Channel] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
+    def __init__(self, options: Options, disown: Callable[[], object], new_promise: Callable[[], Any]) -> None:
+        self._options = options
+        self._disown = disown
+        self._new_promise = new_promise
+        self._lock = threading.Lock()
         # One stream for each priority, so that urgent calls do not queue behind a flood on their way out.
-        self._links: list[Link | None] = [None, None]
-        self._link_tasks: set[asyncio.Task[None]] = set()
-        self._is_closed = False
+        self.links: list[Link | None] = [None, None]
+        self.is_closed = False
 
-    async def close(self) -> None:
-        self._is_closed = True
-        self._links = [None, None]
-        for task in self._link_tasks:
-            task.cancel()
-        await asyncio.gather(*self._link_tasks, return_exceptions=True)
-        for channel in self._channels.values():
-            await channel.close()
-            # gRPC reports each cancelled operation to this loop a moment later, and logs an error if it has closed.
-            await asyncio.sleep(_SETTLE_SECONDS)
+    @abstractmethod
+    async def close(self) -> None: ...
 
-    def _open_channel(self, by_shared_name: bool = False) -> grpc.aio.Channel:
-        if self._is_closed:
+    @abstractmethod
+    def close_soon(self) -> None:
+        """For other loops, and for the garbage collector, which may run on any thread and under any lock."""
+
+    @abstractmethod
+    def close_at_exit(self) -> None: ...
+
+    @abstractmethod
+    def before_fork(self) -> None: ...
+
+    def in_child(self) -> None:
+        self._disown()
+
+    @abstractmethod
+    def _open_link(self) -> Link:
+        """Called with the lock held."""
+
+    @abstractmethod
+    def _wait(self, promise: Any, deadline: int | None) -> Awaitable[Any]:
+        """The promise's value, which is DEADLINE_EXCEEDED once `time.monotonic_ns` reaches the deadline."""
+
+    @abstractmethod
+    async def _send(
+        self, path: str, request: bytes, seconds: float | None, metadata: Metadata, by_shared_name: bool
+    ) -> bytes | BatchloomError:
+        """One attempt at a unary RPC."""
+
+    def _check_may_connect(self) -> None:
+        if self.is_closed:
             raise errors.cancelled("the client is closed")
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
-            problem = "this AsyncClient belongs to another event loop; make one for each loop, or use Client"
-            raise BatchloomError(StatusCode.FAILED_PRECONDITION, problem)
-        if by_shared_name not in self._channels:
-            self._channels[by_shared_name] = open_channel(self._target, self._tls, by_shared_name=by_shared_name)
-        return self._channels[by_shared_name]
+        forks.check_grpc_survived()
+        forks.connections.add(self)
 
-    def _open_link(self, is_low: bool) -> Link:
-        link = self._links[is_low] = Link(self._open_channel(), self._shared_memory)
-        self._link_tasks.add(link.task)
-        link.task.add_done_callback(self._link_tasks.discard)
-        return link
+    def _renew_link(self, is_low: bool) -> Link:
+        with self._lock:
+            link = self.links[is_low]
+            if link is None or not link.is_open:
+                link = self.links[is_low] = self._open_link()
+            return link
 
-    async def request(self, form: Form, arrays: Sequence[Array], timeout: float | None) -> Any:
+    async def request(self, form: Form, arrays: Sequence[Array | Ragged], timeout: float | None) -> Any:
         """The result of TopK, SegmentMax or a user's op."""
-        if not self._stream:
+        options = self._options
+        if not options.stream:
             return await self._request_unary(form, arrays, timeout)
-        deadline = None if timeout is None else _deadline_after(timeout)
-        traceparent = _current_traceparent() if self._tracing else ""
+        deadline = None if timeout is None else as_deadline(timeout)
+        traceparent = _current_traceparent() if options.tracing else ""
         attempt = 0
         while True:
-            link = self._links[form.is_low]
-            if link is None or not link.is_open:
-                link = self._open_link(form.is_low)
-            call = Call(form, arrays, deadline, traceparent)
+            call = Call(form, arrays, deadline, traceparent, self._new_promise())
+            link = self.links[form.is_low]
+            while link is None or not link.start(call):
+                link = self._renew_link(form.is_low)
             try:
-                return await link.start(call)
-            except asyncio.CancelledError:
-                link.cancel(call)
+                outcome = await self._wait(call.promise, deadline)
+            except BaseException:
+                link.abandon(call, cancel=True)
                 raise
-            except BatchloomError as error:
-                failure = error.with_traceback(None)  # Otherwise a cycle through this frame keeps the inputs.
-            await self._back_off(failure, attempt, deadline)
+            if not isinstance(outcome, BatchloomError):
+                return outcome
+            link.abandon(call, cancel=False)  # If it timed out here, the server has the same deadline.
+            await self._back_off(outcome, attempt, deadline)
             attempt += 1
 
-    async def _request_unary(self, form: Form, arrays: Sequence[Array], timeout: float | None) -> Any:
+    async def _request_unary(self, form: Form, arrays: Sequence[Array | Ragged], timeout: float | None) -> Any:
         check_fits_wire(arrays)
-        calls = pb.Calls()
-        calls.CopyFrom(form.template)
-        form.fill(calls, [arrays])
-        method, kind = _UNARY[form.kind]
+        kind = form.kind
+        raw = b"".join(form.encode([elements_of([array]) for array in arrays])[1])
         # Without a stream's Welcome, there is no knowing which ops have side effects.
-        response = await self.unary(method, form.request_in(calls), kind, timeout, is_repeatable=form.kind != "call")
-        fields = response.outputs if form.kind == "call" else {n: getattr(response, n) for n in form.result.__slots__}
+        response = kind.response.FromString(
+            await self.unary(kind.method, raw, timeout, is_repeatable=kind.request is not pb.CallRequest)
+        )
+        fields: Mapping[str, pb.Tensor] = (
+            response.outputs
+            if isinstance(response, pb.CallResponse)
+            else {name: getattr(response, name) for name in kind.result.__slots__}
+        )
         outputs = {name: tensors.decode_reply(tensor, 1) for name, tensor in fields.items()}
-        return form.result.unpack(outputs, shared_of(response))[0]
+        return kind.result.unpack(outputs, shared_of(response))[0]
 
     async def unary(
-        self,
-        method: str,
-        request: Message,
-        response_kind: type[M],
-        timeout: float | None,
-        *,
-        is_repeatable: bool = False,
-        shared_name: str = "",
-    ) -> M:
-        """Unless `is_repeatable`, tries again only when the request is known not to have been admitted."""
-        deadline = None if timeout is None else _deadline_after(timeout)
-        headers = {
-            SHARED_NAME_HEADER: urllib.parse.quote(shared_name[:256], safe=""),
-            "traceparent": _current_traceparent() if self._tracing else "",
-        }
-        metadata = tuple((name, value) for name, value in headers.items() if value)
-        raw = request.SerializeToString()
-        for attempt in itertools.count():
-            channel, is_sent = self._open_channel(by_shared_name=bool(shared_name)), False
-            try:
-                if not is_repeatable and channel.get_state() is not grpc.ChannelConnectivity.READY:
-                    # A call that does nothing finds out, harmlessly, whether the server can be reached.
-                    await self._send(channel, "/grpc.health.v1.Health/Check", b"", deadline, metadata)
-                is_sent = True
-                return response_kind.FromString(
-                    await self._send(channel, f"/{SERVICE}/{method}", raw, deadline, metadata)
-                )
-            except BatchloomError as error:
-                may_have_run = is_sent and error.pushback_ms is None
-                failure = NoRetry(*error.args) if may_have_run and not is_repeatable else error.with_traceback(None)
-            await self._back_off(failure, attempt, deadline)
-        raise AssertionError
-
-    async def _send(
-        self,
-        channel: grpc.aio.Channel,
-        path: str,
-        raw: bytes,
-        deadline: int | None,
-        metadata: tuple[tuple[str, str], ...],
+        self, method: str, request: bytes, timeout: float | None, *, is_repeatable: bool = False, shared_name: str = ""
     ) -> bytes:
-        left = None if deadline is None else (deadline - time.monotonic_ns()) / 1e9
-        try:
-            method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(path)
-            return await method(raw, timeout=left, metadata=metadata)
-        except grpc.aio.AioRpcError as error:
-            failure = from_rpc_error(error)
-        except asyncio.CancelledError:
-            if not self._is_closed or _is_being_cancelled():
-                raise
-            failure = errors.cancelled("the client was closed")
+        """Unless `is_repeatable`, tries again only when the request is known not to have been admitted."""
+        deadline = None if timeout is None else as_deadline(timeout)
+        metadata = [(SHARED_NAME_HEADER, urllib.parse.quote(shared_name[:256], safe=""))] if shared_name else []
+        if self._options.tracing and (traceparent := _current_traceparent()):
+            metadata.append(("traceparent", traceparent))
+        attempt = 0
+        while True:
+            left = None if deadline is None else (deadline - time.monotonic_ns()) / 1e9
+            outcome = await self._send(f"/{SERVICE}/{method}", request, left, tuple(metadata), bool(shared_name))
+            if isinstance(outcome, bytes):
+                return outcome
+            outcome = self._cause(outcome)
+            may_retry = is_repeatable or outcome.pushback_ms is not None or never_left(outcome)
+            await self._back_off(outcome if may_retry else NoRetry(*outcome.args), attempt, deadline)
+            attempt += 1
+
+    def _cause(self, failure: BatchloomError) -> BatchloomError:
+        if self.is_closed:
+            return errors.cancelled("the client was closed")
         # Nobody here cancelled it, so this is how a server that is stopping turned it away.
-        is_turned_away = failure.code is StatusCode.CANCELLED and not self._is_closed
+        is_turned_away = failure.code is StatusCode.CANCELLED
         # This is how a proxy says that it lost the server in the middle of a reply.
         is_cut_off = failure.code is StatusCode.INTERNAL and "RST_STREAM" in failure.message
-        raise BatchloomError(StatusCode.UNAVAILABLE, failure.message) if is_turned_away or is_cut_off else failure
+        return BatchloomError(StatusCode.UNAVAILABLE, failure.message) if is_turned_away or is_cut_off else failure
 
     async def _back_off(self, error: BatchloomError, attempt: int, deadline: int | None) -> None:
         """Wait until it is time to try again, or raise if that is not allowed or would come too late."""
-        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 30), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-        wait = (error.pushback_ms or 0) / 1000 + backoff
-        may_retry = error.code is StatusCode.UNAVAILABLE and not isinstance(error, NoRetry) and attempt < self._retries
-        if not may_retry or (deadline is not None and time.monotonic_ns() + wait * 1e9 >= deadline):
+        if error.code is not StatusCode.UNAVAILABLE or isinstance(error, NoRetry) or attempt >= self._options.retries:
             raise error.copy()
-        await asyncio.sleep(wait)
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 30), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+        resume = time.monotonic_ns() + int((error.pushback_ms or 0) * 1e6 + backoff * 1e9)
+        if deadline is not None and resume >= deadline:
+            raise error.copy()
+        await self._wait(self._new_promise(), resume)  # Nobody settles it.
+
+
+class Connections:
+    """A client's connection for each place that it is used in: an event loop, or the whole process."""
+
+    def __init__(
+        self, options: Options, place: Callable[[], object], kind: Callable[[Options, Callable[[], object]], Connection]
+    ) -> None:
+        self._options = options
+        self._place = place
+        self._kind = kind
+        self._by_place: dict[object, Connection] = {}
+        self._is_closed = False
+
+    @property
+    def uses_shared_memory(self) -> bool:
+        return any(link and link.uses_shared_memory for each in self._by_place.copy().values() for link in each.links)
+
+    def here(self) -> Connection:
+        return self._by_place.get(self._place()) or self._add()
+
+    def _add(self) -> Connection:
+        # It is made on first use, and not with the client, since gevent may have replaced the locks in between.
+        place, by_place = self._place(), self._by_place
+        connection = by_place.setdefault(place, self._kind(self._options, lambda: by_place.pop(place, None)))
+        connection.is_closed |= self._is_closed
+        return connection
+
+    async def close(self) -> None:
+        self.close_soon(but=(own := self._by_place.get(self._place())))
+        if own is not None:
+            await own.close()
+
+    def close_soon(self, but: Connection | None = None) -> None:
+        self._is_closed = True
+        for connection in self._by_place.copy().values():
+            if connection is not but and not connection.is_closed:
+                connection.close_soon()

@@ -1,97 +1,85 @@
-"""A form is everything about a request but its elements. Requests with one form travel together."""
+"""A form is everything about a request but its elements. Requests with one form travel together.
+
+Requests are framed here, in pieces that are joined once. Filling in a message and encoding it would copy each
+element three times.
+"""
 
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from batchloom_client.arguments import Priority, as_int64, as_priority, as_text
 from batchloom_client.results import CallResult, Result, SegmentMaxResult, TopKResult
 from batchloom_proto import tensors
-from batchloom_proto.errors import invalid, quoted
-from batchloom_proto.tensors import Array, DType, Shape
+from batchloom_proto.tensors import Array, DType, Ragged, Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import field_header
 
-Priority = Literal["high", "low"]
-Kind = Literal["top_k", "segment_max", "call"]
-OpRequest = pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest
+Encoded = tuple[int, Sequence[bytes | Array]]
+"""Some fields of a message: their size, and their pieces."""
 
-_RESULTS: dict[Kind, type[Result]] = {"top_k": TopKResult, "segment_max": SegmentMaxResult, "call": CallResult}
-_REQUEST_FIELDS = {"top_k": pb.Calls.TOP_K_FIELD_NUMBER, "segment_max": pb.Calls.SEGMENT_MAX_FIELD_NUMBER}
-_INPUT_FIELDS = {
-    "input": pb.TopKRequest.INPUT_FIELD_NUMBER,
-    "data": pb.SegmentMaxRequest.DATA_FIELD_NUMBER,
-    "segment_ids": pb.SegmentMaxRequest.SEGMENT_IDS_FIELD_NUMBER,
-}
+_CONTENT = pb.Tensor.CONTENT_FIELD_NUMBER
 _MAX_FORMS = 4096
 _forms: dict[tuple[Any, ...], "Form"] = {}
 
 
-def as_int64(value: Any, field: str) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise invalid(f"{field}={quoted(value)} must be an integer") from None
-    if not -(2**63) <= number < 2**63:
-        raise invalid(f"{field}={quoted(number)} does not fit 64 bits")
-    return int(number)
+class Kind(NamedTuple):
+    method: str
+    field_in_calls: int
+    request: type[pb.TopKRequest | pb.SegmentMaxRequest | pb.CallRequest]
+    response: type[pb.TopKResponse | pb.SegmentMaxResponse | pb.CallResponse]
+    result: type[Result]
 
 
-def as_text(value: Any, field: str) -> str:
-    if not isinstance(value, str) or value.encode(errors="replace").decode() != value:
-        raise invalid(f"{field}={quoted(value)} must be a string of valid Unicode")
-    return value
+_KINDS = {
+    "top_k": Kind("TopK", pb.Calls.TOP_K_FIELD_NUMBER, pb.TopKRequest, pb.TopKResponse, TopKResult),
+    "segment_max": Kind(
+        "SegmentMax", pb.Calls.SEGMENT_MAX_FIELD_NUMBER, pb.SegmentMaxRequest, pb.SegmentMaxResponse, SegmentMaxResult
+    ),
+    "call": Kind("Call", pb.Calls.CALL_FIELD_NUMBER, pb.CallRequest, pb.CallResponse, CallResult),
+}
 
 
-def as_priority(value: Any) -> pb.Priority.ValueType:
-    if value not in ("high", "low"):
-        raise invalid(f'priority={quoted(value)} must be "high" or "low"')
-    return pb.LOW if value == "low" else pb.HIGH
+def elements_of(arrays: Sequence[Any]) -> Encoded:
+    """The fields of a Tensor that hold one input of each request: arrays of one dtype and shape, or one Ragged."""
+    first = arrays[0]
+    if isinstance(first, Ragged):
+        lengths = pb.Tensor(row_lengths=first.lengths.tolist()).SerializeToString()
+        size, pieces = elements_of([first.values])
+        return len(lengths) + size, (lengths, *pieces)
+    if first.dtype.hasobject:
+        strings = pb.Tensor(string_values=[item for array in arrays for item in array.flat]).SerializeToString()
+        return len(strings), (strings,)
+    nbytes = first.nbytes * len(arrays)
+    header = field_header(_CONTENT, nbytes)
+    return len(header) + nbytes, (header, *arrays)
 
 
 @dataclass(slots=True, eq=False)
 class Form:
     kind: Kind
     op: str
-    names: tuple[str, ...]
-    template: pb.Calls
-    result: type[Result]
+    head: bytes
+    """The request without its tensors."""
+    inputs: list[tuple[int, bytes | None, bytes]]
+    """Each tensor's field number, its encoded key if that field is a map, and its encoded dtype and shape."""
     nbytes: int
-    """Of one request's elements, unless it has strings."""
-    has_strings: bool
+    """Of one request's elements. It is 0 if that varies, as with strings and rows of different lengths."""
+    is_ragged: bool
     is_low: bool
 
-    def request_in(self, calls: pb.Calls) -> OpRequest:
-        request: OpRequest = getattr(calls, self.kind)
-        return request
-
-    def tensors_in(self, calls: pb.Calls) -> list[pb.Tensor]:
-        if self.kind == "call":
-            return [calls.call.inputs[name] for name in self.names]
-        return [getattr(self.request_in(calls), name) for name in self.names]
-
-    def fill(self, calls: pb.Calls, requests: Sequence[Sequence[Array]]) -> None:
-        """Write the elements of some requests into a copy of the template."""
-        for tensor, arrays in zip(self.tensors_in(calls), zip(*requests)):
-            tensors.encode_elements(tensor, arrays)
-
-    def pieces(self, calls: pb.Calls, requests: Sequence[Sequence[Array]]) -> tuple[int, list[bytes | Array]]:
-        """The size and the pieces of `calls` as `fill` would leave it. Filling and encoding would copy more."""
-        if self.kind == "call" or self.has_strings:  # Map entries do not merge, and strings are not content.
-            self.fill(calls, requests)
-            whole = calls.SerializeToString()
-            return len(whole), [whole]
-        pieces: list[bytes | Array] = []
-        size = 0
-        for name, arrays in zip(self.names, zip(*requests)):
-            nbytes = arrays[0].nbytes * len(arrays)
-            header = field_header(pb.Tensor.CONTENT_FIELD_NUMBER, nbytes)
-            header = field_header(_INPUT_FIELDS[name], len(header) + nbytes) + header
-            pieces += header, *arrays
-            size += len(header) + nbytes
-        head = calls.SerializeToString() + field_header(_REQUEST_FIELDS[self.kind], size)
-        return len(head) + size, [head, *pieces]
+    def encode(self, elements: Iterable[Encoded]) -> Encoded:
+        """The request, given the fields that hold each tensor's elements."""
+        pieces: list[bytes | Array] = [self.head]
+        total = len(self.head)
+        for (number, key, layout), (size, body) in zip(self.inputs, elements):
+            start = layout if key is None else key + field_header(2, len(layout) + size) + layout
+            start = field_header(number, len(start) + size) + start
+            pieces.append(start)
+            pieces += body
+            total += len(start) + size
+        return total, pieces
 
 
 def form_of(*key: Any) -> Form:
@@ -106,26 +94,40 @@ def form_of(*key: Any) -> Form:
     return form
 
 
-def _new_form(kind: Kind, op: str, k: int | None, queue: str, priority: Priority, *specs: str | DType | Shape) -> Form:
+def _new_form(
+    kind_name: Literal["top_k", "segment_max", "call"],
+    op: str,
+    k: int | None,
+    outputs: tuple[str, ...],
+    queue: str,
+    priority: Priority,
+    *specs: Any,
+) -> Form:
     """`specs` is each input's name, dtype and shape in turn."""
-    inputs: list[tuple[str, DType, Shape]] = list(zip(*[iter(specs)] * 3))
-    form = Form(
-        kind,
-        as_text(op, "op"),
-        names=tuple(as_text(name, "an input's name") for name, _, _ in inputs),
-        template=pb.Calls(),
-        result=_RESULTS[kind],
-        nbytes=sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in inputs),
-        has_strings=any(dtype.hasobject for _, dtype, _ in inputs),
-        is_low=priority == "low",
-    )
-    request = form.request_in(form.template)
-    request.priority = as_priority(priority)
-    request.batching_queue = as_text(queue, "batching_queue")
+    kind = _KINDS[kind_name]
+    request = kind.request(priority=as_priority(priority), batching_queue=as_text(queue, "batching_queue"))
     if isinstance(request, pb.CallRequest):
-        request.op = op
+        request.op = as_text(op, "op")
+        request.outputs.extend(outputs)
     if k is not None and not isinstance(request, pb.SegmentMaxRequest):
         request.k = as_int64(k, "k")
-    for tensor, (_, dtype, shape) in zip(form.tensors_in(form.template), inputs):
-        tensors.encode_layout(tensor, dtype, shape)
-    return form
+    inputs: list[tuple[str, DType, Shape]] = list(zip(specs[::3], specs[1::3], specs[2::3]))
+    is_ragged = any(tensors.is_ragged(shape) for _, _, shape in inputs)
+    varies = is_ragged or any(dtype.hasobject for _, dtype, _ in inputs)
+    return Form(
+        kind,
+        op,
+        head=request.SerializeToString(),
+        inputs=[(*_place_of(name, kind), tensors.encoded_layout(dtype, shape)) for name, dtype, shape in inputs],
+        nbytes=0 if varies else sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in inputs),
+        is_ragged=is_ragged,
+        is_low=priority == "low",
+    )
+
+
+def _place_of(name: str, kind: Kind) -> tuple[int, bytes | None]:
+    if kind.request is not pb.CallRequest:
+        return kind.request.DESCRIPTOR.fields_by_name[name].number, None
+    key = as_text(name, "an input's name").encode()
+    # On the wire, a map's entry is a message with the key in field 1 and the value in field 2.
+    return pb.CallRequest.INPUTS_FIELD_NUMBER, field_header(1, len(key)) + key

@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from batchloom_proto.tensors import Array
+from batchloom_proto.tensors import Array, Ragged, decode_reply
 from batchloom_proto.v1 import batchloom_pb2 as pb
 
 _REASONS = {number: name.lower() for name, number in pb.Receipt.Reason.items()}
@@ -22,13 +22,27 @@ class Receipt(NamedTuple):
     compute_micros: int
     reason: str
     """Why the batch left its queue: "full", "overflow", "timeout", "deadline" or "drain"."""
+    target_size: int = 0
+    """The most rows that a self-sizing op chose to put in the batch. Otherwise 0."""
+    length: int = 0
+    """Where rows have lengths (a string's bytes, or a padded dimension), their sum over the batch. Otherwise 0."""
+    padded_length: int = 0
+    """What `length` comes to when every row is as long as the longest."""
 
 
 def read_receipts(messages: Iterable[pb.Receipt]) -> tuple[Receipt, ...]:
     return tuple(
         [
             Receipt(
-                m.batch_id, m.size, m.padded_size, m.queue_micros, m.compute_micros, _REASONS.get(m.reason, "other")
+                m.batch_id,
+                m.size,
+                m.padded_size,
+                m.queue_micros,
+                m.compute_micros,
+                _REASONS.get(m.reason, "other"),
+                m.target_size,
+                m.length,
+                m.padded_length,
             )
             for m in messages
         ]
@@ -43,14 +57,25 @@ class Shared(NamedTuple):
     receipts: tuple[Receipt, ...]
 
 
+def only(tensor: pb.Tensor) -> Array:
+    """One request's tensor, from a method that returns no rows of different lengths."""
+    stacked = decode_reply(tensor, 1)
+    assert not isinstance(stacked, Ragged)
+    return stacked[0, ...]
+
+
+def shared_of(response: pb.TopKResponse | pb.SegmentMaxResponse | pb.CallResponse | pb.BatchResponse) -> Shared:
+    return Shared((response.id,), only(response.batch_index).ravel().tolist(), read_receipts(response.receipts))
+
+
 class Result:
     __slots__ = ("_position", "_shared")
     _shared: Shared
     _position: int
 
     @classmethod
-    def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
-        """One result for each id, from outputs that are stacked along a new first axis."""
+    def unpack(cls, outputs: Mapping[str, Any], shared: Shared) -> list[Self]:
+        """One result for each id, from outputs that are stacked along a new first axis, or are one id's Ragged."""
         raise NotImplementedError
 
     @property
@@ -84,7 +109,7 @@ class TopKResult(Result):
         self._position = position
 
     @classmethod
-    def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
+    def unpack(cls, outputs: Mapping[str, Any], shared: Shared) -> list[Self]:
         # The range ends it: running off the end of an array would cost an IndexError and its message.
         return list(map(cls, range(len(shared.ids)), outputs["values"], outputs["indices"], itertools.repeat(shared)))
 
@@ -98,21 +123,24 @@ class SegmentMaxResult(Result):
         self._position = position
 
     @classmethod
-    def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
+    def unpack(cls, outputs: Mapping[str, Any], shared: Shared) -> list[Self]:
         return [cls(output, shared, position) for position, output in enumerate(outputs["output"])]
 
 
 class CallResult(Result):
     __slots__ = ("outputs",)
 
-    def __init__(self, outputs: dict[str, Array], shared: Shared, position: int) -> None:
+    def __init__(self, outputs: dict[str, Any], shared: Shared, position: int) -> None:
         self.outputs = outputs
+        """Arrays, and a list of arrays for an output whose rows differ in length."""
         self._shared = shared
         self._position = position
 
     @classmethod
-    def unpack(cls, outputs: Mapping[str, Array], shared: Shared) -> list[Self]:
-        return [cls(dict(zip(outputs, own)), shared, position) for position, own in enumerate(zip(*outputs.values()))]
+    def unpack(cls, outputs: Mapping[str, Any], shared: Shared) -> list[Self]:
+        stacked = [(name, [x.rows()] if isinstance(x, Ragged) else x) for name, x in outputs.items()]
+        positions = range(len(shared.ids))
+        return [cls({name: x[position] for name, x in stacked}, shared, position) for position in positions]
 
 
 class BatchResult(Result):

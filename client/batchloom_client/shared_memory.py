@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from batchloom_proto.tensors import Array
@@ -14,9 +14,6 @@ MIN_BYTES = 16 * 1024
 """Smaller requests are faster on the socket, where many share one copy."""
 _CAPACITY = 512 * 2**20  # Of address space. Memory is taken only as it is first used.
 _KEPT_BYTES = 64 * 2**20  # An idle region gives back what it holds beyond this.
-
-Block = tuple[int, int]
-"""(offset, size)"""
 
 
 class Region:
@@ -41,14 +38,14 @@ class Region:
         self._free: dict[int, list[int]] = defaultdict(list)
         self._end = 0
         self._backed = 0
-        self._blocks_in_use = 0
+        self._blocks: dict[int, tuple[int, int]] = {}  # Each tag's offset and size.
 
     def close(self) -> None:
         self._map.close()
         self._file.close()
 
-    def write(self, arrays: Sequence[Array], nbytes: int) -> Block | None:
-        """Copy arrays, of `nbytes` in all, one after another into a block. None if there is no room."""
+    def write(self, tag: int, arrays: Sequence[Array], nbytes: int) -> int | None:
+        """Copy arrays, of `nbytes` in all, one after another into a block. Its offset, or None if there is no room."""
         step = max(4096, 1 << nbytes.bit_length() >> 4)
         size = -(-nbytes // step) * step
         free = self._free[size]
@@ -58,17 +55,20 @@ class Region:
             offset = self._end - size
         else:
             return None
-        self._blocks_in_use += 1
+        self._blocks[tag] = offset, size
         self._map.seek(offset)
         for array in arrays:
             self._map.write(array)
-        return offset, size
+        return offset
 
-    def free(self, block: Block) -> None:
-        offset, size = block
-        self._free[size].append(offset)
-        self._blocks_in_use -= 1
-        if not self._blocks_in_use:
+    def free(self, tags: Iterable[int]) -> None:
+        """The server has replied to these, so any blocks of theirs can be written again."""
+        if not self._blocks:
+            return
+        for tag in tags:
+            if block := self._blocks.pop(tag, None):
+                self._free[block[1]].append(block[0])
+        if not self._blocks:
             self._free.clear()
             self._end = 0
             if self._backed > _KEPT_BYTES:

@@ -101,6 +101,8 @@ def _as_array(value: Any) -> Array:
         if not (isinstance(first, list | tuple) and first):
             break
         first = first[0]
+    if torch and isinstance(first, torch.Tensor):
+        return np.array([_as_array(item) for item in value])
     # numpy's own string types drop trailing zero bytes, and give every string the room of the longest.
     array = np.asarray(value, object if isinstance(first, str | bytes) else None)
     return np.asarray(value, object) if array.dtype.kind in "SU" and not isinstance(value, np.ndarray) else array
@@ -260,12 +262,12 @@ def decode_reply(tensor: pb.Tensor, count: int) -> Array | Ragged:
 
 
 @functools.lru_cache(1024)
-def _encoded_layout(dtype: DType, shape: Shape) -> bytes:
+def encoded_layout(dtype: DType, shape: Shape) -> bytes:
     return pb.Tensor(dtype=CODES[dtype], shape=shape).SerializeToString()
 
 
 def encode_layout(tensor: pb.Tensor, dtype: DType, shape: Shape) -> None:
-    tensor.MergeFromString(_encoded_layout(dtype, shape))  # Quicker than filling a repeated field.
+    tensor.MergeFromString(encoded_layout(dtype, shape))  # Quicker than filling a repeated field.
 
 
 def encode_elements(tensor: pb.Tensor, arrays: Sequence[Array]) -> None:

@@ -1,5 +1,7 @@
 """Names, limits and framing that both ends of a connection must agree on."""
 
+import functools
+
 SERVICE = "batchloom.v1.Batchloom"
 DEFAULT_ADDRESS = "127.0.0.1:8500"
 
@@ -11,6 +13,7 @@ MAX_TAGS = 4096
 KEEPALIVE_MS = 20_000
 
 
+@functools.lru_cache(4096)
 def field_header(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a string, message or packed list whose field number is under 16.
 

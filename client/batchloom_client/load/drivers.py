@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import grpc
 
+from batchloom_client.arguments import Priority
 from batchloom_client.async_client import AsyncClient
 from batchloom_client.channel import Tls, from_rpc_error, open_channel
-from batchloom_client.forms import Priority
 from batchloom_client.load.workload import Inputs, Outputs, Workload
 from batchloom_client.results import CallResult, Receipt, SegmentMaxResult, TopKResult
 from batchloom_proto.tensors import Array

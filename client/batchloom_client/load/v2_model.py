@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from batchloom_client.forms import Priority, as_text
+from batchloom_client.arguments import Priority, as_text
 from batchloom_client.load.workload import Inputs, Outputs, Workload
 from batchloom_client.results import Receipt
 

@@ -4,7 +4,7 @@ import click
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from batchloom_client.channel import Tls, channel_options
+from batchloom_client.channel import Tls, open_blocking_channel
 from batchloom_client.options import connection_options
 
 
@@ -14,13 +14,8 @@ from batchloom_client.options import connection_options
 @click.option("--timeout", default=2.0, show_default=True, help="Seconds to wait for the answer.")
 def health(target: str, tls: Tls | None, live: bool, timeout: float) -> None:
     """Exit 0 if the server is ready, and 1 if it is not."""
-    options = channel_options(tls)
     request = HealthCheckRequest(service="liveness" if live else "readiness").SerializeToString()
-    with (
-        grpc.secure_channel(target, tls.credentials(), options)
-        if tls
-        else grpc.insecure_channel(target, options) as channel
-    ):
+    with open_blocking_channel(target, tls) as channel:
         check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
         try:
             status = HealthCheckResponse.FromString(check(request, timeout=timeout)).status
