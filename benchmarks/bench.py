@@ -115,7 +115,8 @@ class Bench:
         try:
             await asyncio.sleep(0)  # Its first reading is the slow one.
             sample = await asyncio.wait_for(entry.route.measure(server, work, seconds), seconds + _OVERRUN_SECONDS)
-            return {"server_cpu": await cpu} | sample  # A route that starts late takes its own reading.
+            # A blocking client leaves no turn for the reading, and a route that starts late takes its own.
+            return {"server_cpu": cpu.result()} | sample if cpu.done() else sample
         finally:
             cpu.cancel()
 

@@ -7,7 +7,7 @@ import targets
 from results import Results
 
 OURS, UNBATCHED = "batchloom", "batching off"
-PEERS = ("Triton", "mosec", "Infinity", "MLServer")
+PEERS = ("Triton", "mosec", "Infinity")
 
 
 class Comparison(NamedTuple):
@@ -26,7 +26,9 @@ def _models(results: Results) -> Iterator[Comparison]:
     found: dict[str, Comparison] = {}
     for row in results.models.get("rows", ()):
         if row.get("headline") and row["server"] in (OURS, UNBATCHED, *PEERS) and row["per_second"]:
-            comparison = found.setdefault(row["model"], Comparison(row["model"], row["load"], {}, is_model=True))
+            comparison = found.setdefault(
+                row["model"], Comparison(row["model"], "our Python client", {}, is_model=True)
+            )
             comparison.rates[row["server"]] = row["per_second"]
     yield from found.values()
 
@@ -43,13 +45,13 @@ def comparisons(results: Results) -> Iterator[Comparison]:
     small, large = "TopK of 1,000 floats", "TopK of 50,257 floats"
     yield from _models(results)
     for name, work in {small: "small", large: "large"}.items():
-        rates = figure(f"unary/{work}/ModelInfer"), figure(f"unary/{work}/Triton"), best_peers(work)[1]
+        rates = [figure(f"unary/{work}/{server}") for server in ("ModelInfer", "Triton", "mosec")]
         yield of(name, "any gRPC client", *rates, is_drawn=work == "small")
     rest = [figure(f"rest/small/{name}") for name in ("batchloom, binary", "Triton, binary", "mosec")]
     yield of(small, "an HTTP client, in binary", *rest)
     for client, ours in {"any gRPC client": "unary", "our Python client": "AsyncClient"}.items():
         same = [figure(f"same-function/small/{name}") for name in (f"batchloom, {ours}", "Triton", "mosec")]
-        yield of("The peers' numpy TopK", client, *same, is_drawn=ours == "unary")
+        yield of("The same numpy function", client, *same, is_drawn=ours == "unary")
     yield of(small, "our Python client", figure("throughput/small/batchloom"), *best_peers("small"))
     shared = figure("throughput/large/batchloom, shared memory")
     yield of(large, "our Python client, with shared memory", shared, *best_peers("large"), is_drawn=False)

@@ -50,6 +50,7 @@ class Batchloom(Launcher):
     cold: bool = False
     own_op: str = ""
     """A function of own_ops.py, served under its name."""
+    op_settings: str = ""
     release: bool = False
 
     def prepare(self, place: Place) -> Launch:
@@ -65,11 +66,16 @@ class Batchloom(Launcher):
         if self.own_op:
             shutil.copy(environments.HERE / "own_ops.py", place.directory)
             shutil.copytree(PEERS, place.directory / "peers")
-            command += ["--op", f"{self.own_op}=own_ops:{self.own_op}"]
+            command += ["--op", f"{self.own_op}=own_ops:{self.own_op},{self.op_settings}".rstrip(",")]
         return Launch(command, {"NUMBA_CACHE_DIR": str(place.directory / "cache")} if self.cold else {})
 
     def __str__(self) -> str:
-        flags = [self.flags, "--shared-memory-dir" * self.shared_memory, "--http-listen" * self.metrics]
+        flags = [
+            self.flags,
+            self.op_settings,
+            "--shared-memory-dir" * self.shared_memory,
+            "--http-listen" * self.metrics,
+        ]
         settings = f"`{' '.join(filter(None, flags))}`" if any(flags) else "defaults"
         return f"commit {environments.RELEASE}, {settings}" if self.release else settings
 

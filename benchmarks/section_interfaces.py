@@ -26,6 +26,7 @@ async def unary(bench: Bench) -> None:
             "Triton": from_h2load(await fastest(bench, Triton, work)),
             "native": Entry(Batchloom(), h2load.NATIVE),
             "Predict": Entry(Batchloom(), h2load.PREDICT),
+            "mosec": from_h2load(await fastest(bench, Mosec, work)),
         }
         await bench.compare("unary", work, entries)
 

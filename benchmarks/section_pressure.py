@@ -29,7 +29,7 @@ async def workers(bench: Bench) -> None:
     processes.pin_this_process({processes.SERVER_CORE, processes.LOAD_CORE})
     entries = {}
     for count in (1, 2):
-        launcher = dataclasses.replace(SIZED, flags=f"{SIZED.flags} --num-batch-threads {count}", pinned=False)
+        launcher = dataclasses.replace(SIZED, op_settings=f"num_batch_threads={count}", pinned=False)
         entries[str(count)] = Entry(launcher, routes.ASYNC_CLIENT)
     await bench.compare("workers", KERNEL_BOUND, entries)
 

@@ -54,10 +54,10 @@ def speed(results: Results) -> str:
         ours, peer = comparison.rates.get(headline.OURS), comparison.best_peer()
         ratio = ours / comparison.rates[peer] if ours and peer else None
         verdict = "" if ratio is None else f"{ratio:.2f} times" if ratio >= 1 else f"**{ratio:.2f} times, a loss**"
-        other = f"{number(comparison.rates[peer])} ({peer})" if peer else number(None)
-        return [comparison.work, comparison.client, number(ours), other, verdict]
+        rates = [number(comparison.rates.get(server)) for server in (headline.OURS, *headline.PEERS)]
+        return [comparison.work, comparison.client, *rates, verdict]
 
-    headings = ["Requests a second", "Called with", "batchloom", "The best other server", "Ratio"]
+    headings = ["Requests a second", "batchloom is called from", headline.OURS, *headline.PEERS, "Against the best"]
     return _table(headings, map(cells, headline.comparisons(results)))
 
 
