@@ -245,19 +245,22 @@ async def test_calls_that_wait_to_be_read_are_bounded_and_do_not_outlast_their_d
         assert (traffic.unread_calls, traffic.shed_calls + traffic.expired_calls, served.turns) == (100, 31, [])
 
 
-async def test_a_reply_counts_until_it_has_left_and_is_given_up_sooner_when_room_is_short(quick_sweeps):
-    async with serving(max_bytes=8 * MIB) as served, raw_client(served.target) as client:
-        for seconds_skipped, count in ((shared.UNREAD_SECONDS_WHEN_FULL, 4), (0, 4)):
-            before = served.budget.held_bytes
-            for _ in range(count):
-                client.call("/t/Echo", framed(b"%d" % MIB))
-            await until(lambda: served.traffic.unsent_bytes + MIB * len(client.ended) == before + 4 * MIB)  # noqa: B023
-            served.skipped_seconds += seconds_skipped
-        await until(lambda: served.budget.held_bytes == 6 * MIB)
-        assert served.traffic.unread_replies == 2
+async def test_unread_replies_count_hold_back_their_own_connection_and_are_given_up(quick_sweeps, monkeypatch):
+    monkeypatch.setattr(shared, "UNREAD_SECONDS_WHEN_FULL", 30)
+    async with serving(max_bytes=16 * MIB) as served, raw_client(served.target) as client:
+        for count in range(1, 5):
+            client.call("/t/Echo", framed(b"%d" % (2 * MIB)))
+            await until(lambda: served.budget.held_bytes == count * 2 * MIB)  # noqa: B023
+        client.call("/t/Echo", framed(b"x"))
+        await until(lambda: served.traffic.unread_calls == 1)
         assert await served.call("Echo", b"other") == b"other"
+        served.skipped_seconds += shared.UNREAD_SECONDS_WHEN_FULL
+        served.budget.held_bytes += 5 * MIB
+        await until(lambda: served.traffic.unsent_bytes == 6 * MIB + 1)
+        assert served.traffic.unread_replies == 1, "only as many as make room"
+        served.budget.held_bytes -= 5 * MIB
         served.skipped_seconds += shared.UNREAD_SECONDS
-        await until(lambda: served.budget.held_bytes == 0 and len(client.ended) == 8)
+        await until(lambda: served.budget.held_bytes == 0 and len(client.ended) == 5)
 
 
 async def test_a_stream_moves_many_messages_a_turn_in_order(served):

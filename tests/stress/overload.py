@@ -66,7 +66,7 @@ class Watch:
 
     def _probe(self):
         with grpc.insecure_channel(self._target) as channel:
-            while not self._is_over.wait(0.1):
+            while not self._is_over.wait(0.02):
                 began = time.monotonic()
                 answer = channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30)
                 assert HealthCheckResponse.FromString(answer).status == HealthCheckResponse.SERVING

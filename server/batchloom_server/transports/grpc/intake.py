@@ -8,7 +8,6 @@ counted, connections take turns, and a call is refused while its caller can stil
 """
 
 import time
-from collections import deque
 from functools import partial
 
 from grpc import StatusCode
@@ -18,7 +17,7 @@ from batchloom_proto.errors import BatchloomError
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Event
 from batchloom_server.transports.grpc.shared import Shared
-from batchloom_server.transports.grpc.unary import UnaryCall, UnaryMethod
+from batchloom_server.transports.grpc.unary import Source, UnaryCall, UnaryMethod
 
 SLOW_SECONDS = 1.0
 """A read that takes this long gives up its reservation, so that a slow sender holds nobody else back."""
@@ -33,27 +32,16 @@ _FORGET_SECONDS = 10.0
 _NO_MESSAGE = BatchloomError(StatusCode.UNIMPLEMENTED, "the method takes one request message, and the call had none")
 
 
-class _Source:
-    """One connection's calls to one method."""
-
-    __slots__ = ("guess", "last_used", "read_seconds", "reads", "waiting")
-
-    def __init__(self, guess: int) -> None:
-        self.guess = guess
-        self.reads = 0
-        self.last_used = self.read_seconds = 0.0
-        self.waiting: deque[UnaryCall] = deque()
-
-
 class Intake:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._sources: dict[tuple[UnaryMethod, bytes], _Source] = {}
-        self._blocked: dict[_Source, None] = {}
+        self._sources: dict[tuple[UnaryMethod, bytes], Source] = {}
+        self._blocked: dict[Source, None] = {}
         """The sources that have calls waiting, in the order of their turns."""
         self._reading: dict[UnaryCall, float] = {}
-        """Since when, oldest first, with `_reservations` to match."""
-        self._reservations: dict[UnaryCall, tuple[_Source, int]] = {}
+        """Since when, oldest first."""
+        self._most_unsent_bytes = max(shared.budget.max_bytes // 2, 2 * _READ_BYTES)
+        """For each source, so that a client that does not read leaves room for the others."""
         self._reserved_bytes = 0
         self._seconds_left = _TURN_SECONDS
 
@@ -66,11 +54,12 @@ class Intake:
         return self._seconds_left <= 0
 
     def admit(self, method: UnaryMethod, arrival: Event) -> None:
-        shared, call = self._shared, UnaryCall(method, arrival)
-        source = self._sources.get((method, call.connection))
+        shared, connection = self._shared, arrival.call.peer()
+        source = self._sources.get((method, connection))
         if source is None:
             guess = 0 if method.is_probe else min(_FIRST_GUESS, shared.budget.max_bytes // 64)
-            source = self._sources[method, call.connection] = _Source(guess)
+            source = self._sources[method, connection] = Source(connection, guess)
+        call = UnaryCall(method, source, arrival)
         source.last_used = call.arrived
         if call.deadline is not None and call.deadline <= time.time():
             call.expire()
@@ -101,7 +90,7 @@ class Intake:
         self._sources = {
             key: source
             for key, source in self._sources.items()
-            if source.reads or source.waiting or now - source.last_used < _FORGET_SECONDS
+            if source.reads or source.waiting or source.unsent_bytes or now - source.last_used < _FORGET_SECONDS
         }
 
     def close(self) -> None:
@@ -109,7 +98,9 @@ class Intake:
         self._blocked.clear()
         self._sources.clear()
 
-    def _has_room(self, source: _Source) -> bool:
+    def _has_room(self, source: Source) -> bool:
+        if source.unsent_bytes > self._most_unsent_bytes:
+            return False
         if source.guess <= _SMALL_BYTES:
             return source.reads < _MOST_READS
         if source.reads >= _FEWEST_READS and source.reads * source.guess >= _READ_BYTES:
@@ -119,7 +110,7 @@ class Intake:
         # A message is copied as it is read, hence the half. A guess may be wrong, so any room lets one call find out.
         return self._reserved_bytes + source.guess <= room // 2 or (room > 0 and not self._reserved_bytes)
 
-    def _resume(self, source: _Source) -> None:
+    def _resume(self, source: Source) -> None:
         # In a standing queue, every call would otherwise be served just too late.
         now = time.time()
         too_soon = now + 3 * (source.read_seconds + _TURN_SECONDS)
@@ -141,28 +132,27 @@ class Intake:
         """A short timeout is no reason to refuse a call that has hardly waited."""
         return self._shared.now() - call.arrived > seconds_left / 4
 
-    def _next(self, source: _Source) -> UnaryCall:
+    def _next(self, source: Source) -> UnaryCall:
         self._shared.traffic.unread_calls -= 1
         return source.waiting.popleft()
 
-    def _read(self, source: _Source, call: UnaryCall, now: float) -> None:
-        reserved = source.guess if source.guess > _SMALL_BYTES else 0
+    def _read(self, source: Source, call: UnaryCall, now: float) -> None:
+        call.reserved_bytes = reserved = source.guess if source.guess > _SMALL_BYTES else 0
         source.reads += 1
         self._reserved_bytes += reserved
         self._seconds_left -= call.method.seconds_per_call
         self._reading[call] = now
-        self._reservations[call] = (source, reserved)
         binding.read(call.handle, partial(self._received, call))
 
-    def _release(self, call: UnaryCall) -> _Source | None:
-        source, reserved = self._reservations.pop(call, (None, 0))
-        if source is not None:
-            source.reads -= 1
-            self._reserved_bytes -= reserved
-        return source
+    def _release(self, call: UnaryCall) -> None:
+        if call.reserved_bytes is not None:
+            call.source.reads -= 1
+            self._reserved_bytes -= call.reserved_bytes
+            call.reserved_bytes = None
 
     def _received(self, call: UnaryCall, event: Event) -> None:
-        message, since, source = binding.message_of(event), self._reading.pop(call), self._release(call)
+        message, since, source = binding.message_of(event), self._reading.pop(call), call.source
+        self._release(call)
         if message is None:
             if call.deadline is not None and call.deadline <= time.time():
                 call.expire()
@@ -171,7 +161,7 @@ class Intake:
         call.message, size = message, len(message)
         call.method.add(call)
         self._shared.pump.charge(size)
-        if source is not None and not call.method.is_probe:
+        if not call.method.is_probe:
             source.guess = max(size, source.guess // 4)
             source.read_seconds = max(self._shared.now() - since, source.read_seconds * 0.9)
 

@@ -1,7 +1,7 @@
 """Unary calls, from the read of the request until the reply has left."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 from batchloom_proto import errors
@@ -14,7 +14,22 @@ from batchloom_server.transports.grpc.shared import Shared, as_status, find_head
 
 _EXPIRED = errors.expired("the deadline passed before the request was read")
 _WORTH_A_CORK = 3
+_CALL_BYTES = 2**14  # About what gRPC holds for a call, beside its messages.
 _OWN_SECONDS = 15e-6  # About what this package and gRPC spend on a call.
+
+
+class Source:
+    """One connection's calls to one method. gRPC gives all of a Unix socket's connections the same name."""
+
+    __slots__ = ("connection", "guess", "last_used", "read_seconds", "reads", "unsent_bytes", "waiting")
+
+    def __init__(self, connection: bytes, guess: int) -> None:
+        self.connection = connection
+        self.guess = guess
+        """At the size of its next message."""
+        self.reads = self.unsent_bytes = 0
+        self.last_used = self.read_seconds = 0.0
+        self.waiting: deque[UnaryCall] = deque()
 
 
 class Outbox:
@@ -40,7 +55,7 @@ class Outbox:
         now, writing = shared.now(), shared.writing
         try:
             if len(replies) >= _WORTH_A_CORK:
-                counts = Counter([call.connection for call, _ in replies])
+                counts = Counter([call.source.connection for call, _ in replies])
                 self._corks.cork([peer for peer, count in counts.items() if count >= _WORTH_A_CORK])
             for call, outcome in replies:
                 if isinstance(outcome, bytes):
@@ -98,21 +113,23 @@ class UnaryCall:
         "_gone",
         "_headers",
         "arrived",
-        "connection",
         "deadline",
         "handle",
         "has_ended",
         "is_watched",
         "message",
         "method",
+        "reserved_bytes",
+        "source",
         "timeout",
         "unsent_bytes",
     )
 
-    def __init__(self, method: UnaryMethod, arrival: Event) -> None:
+    def __init__(self, method: UnaryMethod, source: Source, arrival: Event) -> None:
         self.method = method
-        self.handle = handle = arrival.call
-        self.connection = handle.peer()
+        self.handle = arrival.call
+        self.source = source
+        self.reserved_bytes: int | None = None
         self.arrived = method.shared.now()
         self.deadline = binding.deadline_of(arrival)
         self.timeout: int | None = None
@@ -126,7 +143,7 @@ class UnaryCall:
         return find_header(self._headers, name)
 
     def peer(self) -> str:
-        return self.connection.decode()
+        return self.source.connection.decode()
 
     def reply(self, message: bytes) -> None:
         shared = self.method.shared
@@ -136,12 +153,14 @@ class UnaryCall:
         self.unsent_bytes = size = len(message)
         shared.budget.held_bytes += size
         shared.traffic.unsent_bytes += size
+        self.source.unsent_bytes += size + _CALL_BYTES
         self.method.outbox.add(self, message)
 
     def fail(self, error: BatchloomError) -> None:
         if self.has_ended or self.method.shared.is_closed:
             return
         self.has_ended, self._gone, self.message = True, None, b""
+        self.source.unsent_bytes += _CALL_BYTES
         self.method.outbox.add(self, error)
 
     def watch(self, gone: Callable[[], None]) -> None:
@@ -171,5 +190,6 @@ class UnaryCall:
         shared = method.shared
         shared.budget.held_bytes -= self.unsent_bytes
         shared.traffic.unsent_bytes -= self.unsent_bytes
+        self.source.unsent_bytes -= self.unsent_bytes + _CALL_BYTES
         shared.writing.pop(self, None)
         method.latencies.add(shared.now() - self.arrived)
