@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs lock arm
+.PHONY: demo test lint stubs lock arm floors
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -25,6 +25,13 @@ LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-annotate
 lock:
 	$(LOCK) pyproject.toml --all-extras --group dev -o requirements/dev.lock
 	$(LOCK) pyproject.toml --all-extras -c requirements/dev.lock -o requirements/runtime.lock
+
+# Runs the tests on the oldest version of each dependency that pyproject.toml allows.
+floors: .venv/installed
+	$(BIN)/uv venv -q --clear -p $(BIN)/python .venv-floors
+	$(BIN)/uv pip compile -q -p .venv-floors --resolution lowest-direct --all-extras pyproject.toml -o .venv-floors/lock
+	$(BIN)/uv pip install -q -p .venv-floors -r .venv-floors/lock --group dev -e .
+	.venv-floors/bin/pytest $(ARGS)
 
 # Checks that everything in the image has a wheel for Arm.
 arm: .venv/installed
