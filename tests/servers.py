@@ -60,12 +60,16 @@ class ServerProcess:
 
     def wait_until_ready(self):
         give_up = time.monotonic() + 100
-        while not (ready := re.search(r"ready on ([^;\"\n]+)(?:; http on ([^\"\n]+))?[\"\n]", self.log)):
+        while not (
+            ready := re.search(
+                r"ready on ([^;\"\n]+)(?:; http on ([^;\"\n]+))?(?:; rest on ([^\"\n]+))?[\"\n]", self.log
+            )
+        ):
             if self.process.poll() is not None or time.monotonic() > give_up:
                 raise AssertionError(f"the server did not start:\n{self.log}")
             time.sleep(0.01)
         self.targets = ready[1].split(", ")
-        self.target, self.http = self.targets[0], ready[2]
+        self.target, self.http, self.rest = self.targets[0], ready[2], ready[3]
 
     @property
     def log(self):
@@ -146,32 +150,33 @@ class LocalServer(Observer):
 
     def __init__(self, server, client):
         self.target, self.http, self.service = server.addresses[0], server.http_address, server.service
-        self.engine, self.clock, self.client = server.service.engine, server.service.gateway.clock, client
+        self.engine, self.clock, self.client = server.service.engine, server.service.engine.clock, client
+        self.rendezvous, self.batchers = self.engine.meetings.rendezvous, self.engine.meetings.batchers
         self._arrivals = 0
         self.engine.observers.append(self)
 
-    def arrived(self, tasks):
-        self._arrivals += len(tasks)
+    def arrived(self, pack):
+        self._arrivals += len(pack.callers)
 
     async def queue(self, call):
         """Start a call, and return its task once the server has admitted or answered it."""
-        before = (self._arrivals, self.service.rendezvous.held_bytes)
+        before = (self._arrivals, self.rendezvous.held_bytes)
         task = asyncio.ensure_future(call)
-        await until(lambda: task.done() or (self._arrivals, self.service.rendezvous.held_bytes) != before)
+        await until(lambda: task.done() or (self._arrivals, self.rendezvous.held_bytes) != before)
         await asyncio.sleep(0)  # The engine looks for ready batches on the next turn of the loop.
         return task
 
     @contextlib.contextmanager
     def holding(self, op_name="top_k"):
         """Batches of this op stop on their worker until the block ends. Yields the list of those that got there."""
-        op = self.service.gateway.ops.get(op_name, self.service.batchers.op)
+        op = self.engine.catalog.ops.get(op_name, self.engine.meetings.pool.op)
         released, batches = threading.Event(), []
-        run, self.engine.inline_work = op.run, -1
+        run, self.engine.dispatcher.inline_work = op.run, -1
 
-        def held(batch):
+        def held(batch, model):
             batches.append(batch)
             assert released.wait(60)
-            return run(batch)
+            return run(batch, model)
 
         op.run = held
         try:
@@ -182,9 +187,14 @@ class LocalServer(Observer):
     async def metric(self, name, **labels):
         return await asyncio.to_thread(read_metric, self.http, name, **labels)
 
+    @property
+    def held_bytes(self):
+        """Without replies on their way out: a client may have one before the server learns that it has left."""
+        return self.engine.budget.held_bytes - self.service.traffic.unsent_bytes
+
     def is_at_rest(self):
-        engine, pools = self.engine, self.service.pools.values()
-        held = (engine.request_count, engine.budget.held_bytes, engine.scheduler.lane_count())
+        engine, pools = self.engine, self.engine.pools
+        held = (engine.request_count, self.held_bytes, engine.scheduler.lane_count())
         return not any(held) and not any(pool.slots.busy for pool in pools)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from batchloom_client import BatchloomError
-from batchloom_server.engine.batchers import IDLE_SECONDS
+from batchloom_server.ops.batch.batchers import IDLE_SECONDS
 from tests import golden
 from tests.checks import assert_identical, refused, scores
 from tests.servers import ROOT, FakeClock, local_server, until
@@ -154,14 +154,14 @@ async def test_callers_cannot_make_threads_or_unbounded_batchers():
         threads = threading.active_count()
         for number in range(10):
             await server.client.batch([X], shared_name=str(number), num_batch_threads=1000)
-        assert (server.service.batchers.queue_count, threading.active_count() <= threads) == (3, True)
+        assert (server.batchers.queue_count, threading.active_count() <= threads) == (3, True)
         waiting = [await server.queue(server.client.batch([X], **PAIRS, batching_queue=name)) for name in "abc"]
         with refused("UNAVAILABLE", "--max-batchers=3"):
             await server.client.batch([X], shared_name="one more")
         server.clock.advance(SECOND)
         await asyncio.gather(*waiting)
         server.clock.advance(IDLE_SECONDS * SECOND)
-        assert server.service.batchers.queue_count == 0
+        assert server.batchers.queue_count == 0
 
 
 async def test_a_batch_always_fits_a_message():
@@ -220,7 +220,7 @@ async def test_a_missing_gradient_ends_on_the_batchers_grad_timeout(server):
     await server.client.batch([X], shared_name="step", grad_timeout_micros=900)
     leader = await server.queue(server.client.unbatch_grad(X, [[7, 0, 1], [8, 1, 2]], X[:1], 7, shared_name="step"))
     server.clock.advance(899)
-    assert server.service.rendezvous.is_awaited
+    assert server.rendezvous.is_awaited
     server.clock.advance(1)
     with refused("DEADLINE_EXCEEDED", "grad_timeout_micros=900"):
         await leader

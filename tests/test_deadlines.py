@@ -56,9 +56,9 @@ async def test_a_call_that_expires_on_a_worker_ends_then_but_counts_until_the_wo
         with server.holding():
             late, patient = server.client.top_k(X, 2, timeout=100), server.client.top_k(X, 2)
             calls = await server.queue(asyncio.gather(late, patient, return_exceptions=True))
-            held = server.engine.budget.held_bytes
+            held = server.held_bytes
             server.clock.advance(100 * SECOND)
-            assert (server.engine.request_count, server.engine.budget.held_bytes) == (1, held)
+            assert (server.engine.request_count, server.held_bytes) == (1, held)
         error, result = await calls
         assert error.code.name == "DEADLINE_EXCEEDED"
         assert_top_k(result, X, 2)

@@ -30,7 +30,7 @@ async def test_only_the_request_that_causes_a_fault_fails(monkeypatch, caplog, w
     inputs[5][0, 0] = POISON
     async with local_server(allowed_batch_sizes=[3, 8]) as server:
         monkeypatch.setattr(owner, name, faulty)
-        server.engine.inline_work *= inline
+        server.engine.dispatcher.inline_work *= inline
         results = await asyncio.gather(*(server.client.top_k(x, 2) for x in inputs), return_exceptions=True)
         error = results.pop(5)
         assert error.code.name == "INTERNAL" and "secret" not in error.message
@@ -44,7 +44,7 @@ async def test_only_the_request_that_causes_a_fault_fails(monkeypatch, caplog, w
 @pytest.mark.parametrize(("method", "fault"), [("run", lambda batch: []), ("merge", lambda *_: 1 / 0)])
 async def test_an_op_that_loses_results_strands_nobody(method, fault):
     async with local_server(max_batch_size=2) as server:
-        op = server.service.gateway.ops["top_k"]
+        op = server.engine.catalog.ops["top_k"]
         setattr(op, method, fault)
         with refused("INTERNAL"):
             await server.client.top_k(scores(5, 8), 1)

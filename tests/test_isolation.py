@@ -43,7 +43,7 @@ async def test_random_mixes_get_their_solo_answers(client, seed):
     row_shapes = [(int(rng.choice([1, 5, 33, 300])),), [(), (2, 7)][seed % 2]]
     requests = [random_request(rng, dtypes, row_shapes) for _ in range(120)]
     async with local_server(**random_settings(rng)) as server:
-        server.engine.inline_work *= seed % 3  # With 0, every batch goes to a worker.
+        server.engine.dispatcher.inline_work *= seed % 3  # With 0, every batch goes to a worker.
         priorities = rng.choice(["high", "high", "low"], len(requests)).tolist()
         calls = [
             asyncio.ensure_future(getattr(server.client, method)(*arguments, priority=priority))
@@ -181,7 +181,7 @@ async def test_a_pack_answered_at_once_is_answered_as_the_queue_would(shape, cou
         server.engine.scheduler.add = lambda *args: queued.append(args) or add(*args)
         at_once = await asyncio.gather(*(server.client.top_k(x, 4) for x in inputs))
         assert not queued
-        server.engine.inline_work = 0
+        server.engine.dispatcher.inline_work = 0
         usual = await asyncio.gather(*(server.client.top_k(x, 4) for x in inputs))
         assert len(queued) == count
     assert len({result.id for result in at_once}) == count

@@ -78,7 +78,7 @@ async def test_one_poisoned_request_among_63_fails_alone(server, client, op):
     values = [*range(40), POISON, *range(40, 63)]
     results = await call_all(client, op, values)
     error = results.pop(40)
-    assert (error.code.name, error.message) == ("INTERNAL", rf"op {op} raised ValueError: 'a poisoned\nrow'")
+    assert (error.code.name, error.message) == ("INTERNAL", rf"op {op} raised ValueError: a poisoned\nrow")
     assert [result.outputs["y"].tolist() for result in results] == [[2 * value] for value in range(63)]
     assert results[40].receipts[0].size > 1
     assert "in double" in server.log and "\nrow" not in server.log
@@ -211,7 +211,7 @@ async def test_a_process_killed_under_load_is_replaced_and_readiness_tells(launc
     ("op", "words"),
     [
         ("m=tests.nowhere:f", "No module named"),
-        ("m=tests.functions:POISON", "is not a plain function"),
+        ("m=tests.functions:POISON", "is not a function"),
         ("m=tests.functions:Broken,workers=process", "no weights"),
         ("m=tests.functions:Scorer,top_k=logits", "without the output 'logits'"),
     ],

@@ -14,7 +14,9 @@ class Item:
     rows: int
     arrived: int
     limit: int
-    leave_by: int | None = None
+    deadline: int | None = None
+    caller: Any = None
+    length: int = 0
     place: Any = None
 
 
@@ -23,9 +25,10 @@ class Bench:
         self.scheduler, self.limit, self.workers = Scheduler(), limit, Slots(workers)
         self.queue = Queue("", (self.workers,), batch_timeout_micros=timeout, **settings)
 
-    def add(self, rows, at=0, signature="a", low=False, queue=None, leave_by=None):
-        item = Item(rows, at * 1000, self.limit, leave_by and leave_by * 1000)
-        return item if self.scheduler.add(item, queue or self.queue, signature, low, at * 1000) else None
+    def add(self, rows, at=0, signature="a", low=False, queue=None, deadline=None, caller=None, length=0):
+        item = Item(rows, at * 1000, self.limit, deadline and deadline * 1000, caller, length)
+        self.refusal = self.scheduler.add(item, queue or self.queue, signature, low, at * 1000)
+        return None if self.refusal else item
 
     def take(self, at=0):
         return self.scheduler.take(at * 1000)
@@ -68,7 +71,7 @@ def test_a_ready_batch_keeps_filling_until_a_worker_is_free():
     bench.add(2)
     assert bench.take(1000) is None
     bench.add(3, at=2000)
-    bench.scheduler.release(running)
+    bench.scheduler.release(running, None, 0)
     assert bench.sizes(2000) == [[2, 3]]
 
 
@@ -84,8 +87,8 @@ def test_a_large_item_leaves_in_parts_and_takes_one_place_in_the_lane():
     bench = Bench(max_enqueued_batches=2)
     bench.add(20)
     assert bench.add(1)
-    parts = [bench.take() for _ in range(3)]
-    assert [(part.skip, part.sizes) for part in parts] == [(0, [8]), (8, [8]), (16, [4])]
+    parts = [bench.take(500) for _ in range(3)]
+    assert [(part.starts, part.sizes) for part in parts] == [([0], [8]), ([8], [8]), ([16, 0], [4, 1])]
 
 
 def test_the_last_part_of_a_large_item_can_be_joined():
@@ -94,7 +97,7 @@ def test_the_last_part_of_a_large_item_can_be_joined():
     bench.take()
     bench.add(5)
     departure = bench.take()
-    assert (departure.skip, departure.sizes) == (8, [3, 5])
+    assert (departure.starts, departure.sizes) == ([8, 0], [3, 5])
 
 
 def test_removing_an_item_frees_its_rows_and_can_make_the_batch_wait_again():
@@ -108,7 +111,7 @@ def test_removing_an_item_frees_its_rows_and_can_make_the_batch_wait_again():
 def test_a_deadline_brings_the_batch_forward():
     bench = Bench()
     bench.add(1)
-    bench.add(1, at=10, leave_by=200)
+    bench.add(1, at=10, deadline=390)
     assert bench.take(199) is None
     assert bench.take(200).reason is Reason.DEADLINE
 
@@ -178,26 +181,29 @@ def test_low_priority_runs_after_every_urgent_batch():
 def test_every_row_leaves_exactly_once_unless_removed(seed):
     rng = random.Random(seed)
     allowed = rng.choice([(), (8,), (2, 5, 8)])
-    bench = Bench(workers=2, timeout=rng.choice([0, 30]), allowed_batch_sizes=allowed, batch_down=rng.random() < 0.5)
+    sizing = {"allowed_batch_sizes": allowed, "batch_down": seed % 4 == 1} if seed % 2 else {"self_sizing": True}
+    bench = Bench(workers=2, timeout=rng.choice([0, 30]), max_enqueued_batches=rng.choice([None, 10]), **sizing)
     sent, running = {}, []
 
     def take(now):
         while departure := bench.take(now):
             running.append(departure)
             assert 0 < sum(departure.sizes) <= 8
-            assert departure.skip == sent[departure.items[0]]
+            assert departure.starts == [sent[item] for item in departure.items]
+            assert len(set(departure.items)) == len(departure.items)
             for item, size in zip(departure.items, departure.sizes):
                 sent[item] += size
 
     for now in range(0, 2000, 5):
-        if item := bench.add(rng.choice([1, 1, 2, 3, 8, 19]), now, rng.choice("ab"), rng.random() < 0.3):
+        who = {"caller": rng.choice("xyz"), "length": rng.choice([1, 9, 10, 300])}
+        if item := bench.add(rng.choice([1, 1, 2, 3, 8, 19]), now, rng.choice("ab"), rng.random() < 0.3, **who):
             sent[item] = 0
         if rng.random() < 0.2 and (waiting := [item for item in sent if item.place]):
             leaver = rng.choice(waiting)
             bench.scheduler.remove(leaver, now * 1000)
             del sent[leaver]
         while running and rng.random() < 0.5:
-            bench.scheduler.release(running.pop())
+            bench.scheduler.release(running.pop(), rng.choice([None, 10**4, 10**6]), now * 1000)
         take(now)
         assert bench.scheduler.queued_rows() == sum(item.rows - rows for item, rows in sent.items())
     bench.workers.capacity = 10**6

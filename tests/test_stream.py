@@ -9,7 +9,7 @@ import pytest
 from batchloom_proto import tensors
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.v1.batchloom_pb2_grpc import BatchloomStub
-from batchloom_server.api import outlet
+from batchloom_server.transports.grpc import shared
 from tests.checks import assert_top_k, scores
 from tests.servers import local_server, until
 
@@ -75,29 +75,28 @@ async def test_a_message_that_cannot_be_answered_ends_the_stream_after_the_earli
     assert (answered, raised.value.code()) == ([1], grpc.StatusCode.INVALID_ARGUMENT)
 
 
-async def test_a_client_that_stops_reading_holds_one_window_and_stalls_nobody(launch):
-    count, x = 600, scores(1, 8)
-    with launch(http_listen="127.0.0.1:0") as server:
-        async with grpc.aio.insecure_channel(server.target) as channel, server.client() as other:
-            rpc = BatchloomStub(channel).Stream()
-            await rpc.write(pb.StreamRequest(calls=map(large_output, range(count))))
-            await until(lambda: server.metric("requests_total", op="segment_max") >= outlet.WINDOW_BYTES // MIB - 1)
-            for _ in range(300):
-                assert_top_k(await other.top_k(x, 2), x, 2)
-            # The window, and what the transport and the socket have taken.
-            assert server.metric("requests_total", op="segment_max") < 4 * outlet.WINDOW_BYTES // MIB
-            await rpc.done_writing()
-            tags = [tag async for response in rpc for replies in response.replies for tag in replies.tags]
-    assert sorted(tags) == list(range(count))
+async def test_a_client_that_stops_reading_stays_within_the_budget_and_stalls_nobody():
+    count, x = 200, scores(1, 8)
+    async with local_server(max_queued_bytes=64 * MIB) as server, grpc.aio.insecure_channel(server.target) as channel:
+        rpc = BatchloomStub(channel).Stream()
+        await rpc.write(pb.StreamRequest(calls=map(large_output, range(count))))
+        await until(lambda: server.service.traffic.unsent_bytes > 32 * MIB)
+        for _ in range(50):
+            assert_top_k(await server.client.top_k(x, 2), x, 2)
+            assert server.engine.budget.held_bytes <= 64 * MIB
+        await rpc.done_writing()
+        codes = {tag: each.error.code async for response in rpc for each in response.replies for tag in each.tags}
+    assert sorted(codes) == list(range(count)) and set(codes.values()) == {0, 14}
 
 
 async def test_a_client_that_never_reads_is_dropped(monkeypatch):
-    monkeypatch.setattr(outlet, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(shared, "UNREAD_SECONDS", 0)
+    monkeypatch.setattr(shared, "UNREAD_SECONDS_WHEN_FULL", 0)
     async with local_server() as server, grpc.aio.insecure_channel(server.target) as channel:
         rpc = BatchloomStub(channel).Stream()
-        await rpc.write(pb.StreamRequest(calls=map(large_output, range(600))))
-        await until(lambda: server.service.streams.stream_count == 1)
-        await until(lambda: server.service.streams.stream_count == 0 and server.is_at_rest())
+        await rpc.write(pb.StreamRequest(calls=map(large_output, range(100))))
+        await until(lambda: server.service.streams)
+        await until(lambda: not server.service.streams and server.is_at_rest())
 
 
 async def test_a_dropped_stream_takes_its_calls_out_of_the_queue():
@@ -122,10 +121,10 @@ async def test_a_stock_retry_policy_gets_through_a_full_queue():
         submit, attempts = server.engine.submit, []
         server.engine.budget.max_requests = 0
 
-        def make_room_on_the_third(tasks):
-            attempts.append(tasks)
+        def make_room_on_the_third(pack):
+            attempts.append(pack)
             server.engine.budget.max_requests = len(attempts) // 3
-            submit(tasks)
+            submit(pack)
 
         server.engine.submit = make_room_on_the_third
         async with grpc.aio.insecure_channel(server.target, [("grpc.service_config", policy)]) as channel:

@@ -51,8 +51,12 @@ async def test_vectors(padded_server, form):
         for name, x in case["inputs"].items() if as_lists else ():
             v2.to_list(request.inputs.add(), name, x)
         response = await foreign.call("ModelInfer", request)
-        assert bool(response.raw_output_contents) != (as_lists and any(x.size for x in case["inputs"].values()))
-        return v2.outputs_of(response)
+        outputs = v2.outputs_of(response)
+        assert len(response.raw_output_contents) == len(outputs)  # Triton's Java and JavaScript examples read these.
+        if as_lists and any(x.size for x in case["inputs"].values()):
+            for tensor in response.outputs:
+                assert reference.same(v2.from_list(tensor), outputs[tensor.name])
+        return outputs
 
     async with foreign_client(padded_server) as foreign:
         outcomes = await asyncio.gather(*(outcome_of(run(foreign, case)) for case in CASES * 2))
@@ -156,7 +160,6 @@ REFUSALS = [
     (b"\xff", INVALID, "not a valid inference.ModelInferRequest"),
     (changed(top_k(), model_name="absent"), "NOT_FOUND", "'absent'"),
     (changed(top_k(), model_version="2"), "NOT_FOUND", "version '2'"),
-    (top_k(colour="red"), INVALID, "'colour' of the request is unknown"),
     (top_k(k="2"), INVALID, "must be int"),
     (top_k(k=True), INVALID, "must be int"),
     (top_k(timeout=-1), INVALID, "'timeout'"),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from batchloom_proto.compat import v2
-from batchloom_server.api import outlet
 from batchloom_server.api.v2 import infer
 from tests.checks import scores
 from tests.foreign import assert_top_k_outputs, foreign_client
@@ -63,20 +62,23 @@ async def test_a_header_makes_an_error_end_the_stream_in_its_turn(default_server
 
 @pytest.mark.parametrize("k", [1, 9], ids=["answers", "refusals"])
 async def test_a_stream_whose_replies_pile_up_is_not_read(monkeypatch, k):
-    monkeypatch.setattr(outlet, "WINDOW_BYTES", 10_000)
-    monkeypatch.setattr(infer, "_MAX_WAITING_BYTES", 1000)
-    async with local_server(num_batch_threads=1) as server, foreign_client(server) as foreign:
+    monkeypatch.setattr(infer, "MAX_WAITING_BYTES", 1000)
+    async with local_server(num_batch_threads=2) as server, foreign_client(server) as foreign:
 
-        async def taken():
-            (own,) = (await foreign.call("ModelStatistics", name="top_k")).model_stats
-            return own.inference_stats.fail.count + server.engine.request_count
+        def taken():
+            own = server.service.statistics.of["top_k"]
+            return own.failed.count + own.succeeded.count
 
-        with server.holding():
-            stream = foreign.stream([top_k("first"), *[top_k("", k=k)] * 200])
-            while await taken() < 5:
-                pass
-            assert max([await taken() for _ in range(100)]) < 30
-        assert len([reply async for reply in stream]) == 201
+        with server.holding("segment_max"):
+            stream = foreign.stream()
+            await stream.write(segment_max("first"))
+            for _ in range(60):
+                await stream.write(top_k("", k=k))
+                await foreign.call("ServerLive")
+            assert 2 <= taken() < 30
+        await stream.done_writing()
+        assert len([reply async for reply in stream]) == 61
+        await until(server.is_at_rest)
 
 
 async def test_cancelling_the_stream_frees_its_requests():

@@ -1,11 +1,11 @@
-"""A running server: the service on its listeners, from start-up to the end of the drain."""
+"""A running server: the service on its listeners, from start-up through reloads to the end of the drain."""
 
 import asyncio
 import contextlib
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from batchloom_server.engine.clock import Clock, SystemClock
@@ -18,14 +18,7 @@ from batchloom_server.transports.grpc.server import GrpcTransport
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.5  # The least time that replies get to reach their callers, after the last is ready.
-
-
-@dataclass
-class Listening:
-    """Where a server listens, already checked, and with what."""
-
-    addresses: list[listeners.Address]
-    http: listeners.TcpAddress | None
+_RETIRING_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -44,7 +37,7 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
             from batchloom_server.telemetry.tracing import Tracing
         except ImportError:
             raise SettingsError("--tracing needs the tracing extra: pip install '.[tracing]'") from None
-        tracing = Tracing(service.gateway.clock)
+        tracing = Tracing(service.engine.clock)
         service.engine.observers.append(tracing)
         stack.callback(tracing.close)
     if http is None:
@@ -53,7 +46,14 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
     from batchloom_server.telemetry.metrics import Metrics
     from batchloom_server.transports.http.server import HttpTransport
 
-    metrics = Metrics(service)
+    gauges = {
+        "ready": ("1 while the server is ready.", service.is_ready),
+        "streams": ("Open Stream RPCs.", lambda: len(service.streams)),
+        "generation": ("Reloads that have succeeded.", lambda: service.engine.generation),
+        "last_reload_ok": ("0 from a reload that failed until one succeeds.", lambda: service.last_reload_ok),
+    }
+    metrics = Metrics(service.engine, gauges)
+    metrics.registry.register(service.traffic)
     service.engine.observers.append(metrics)
     routes = probe_routes(metrics.registry, service.is_live, service.is_ready)
     # With a Traffic of its own, so that probes and scrapes are not counted as requests.
@@ -63,17 +63,15 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
 
 
 @contextlib.asynccontextmanager
-async def running(
-    settings: Settings, clock: Clock | None = None, listening: Listening | None = None
-) -> AsyncIterator[Server]:
-    """Listens on entry, before the ops are warm, and drains on exit. Without `listening`, it does so on grpcio."""
-    listening = listening or Listening(*listeners.prepare(settings))
+async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterator[Server]:
+    """Listens on entry, before the ops are warm, and drains on exit."""
+    addresses, http = listeners.prepare(settings)
     async with contextlib.AsyncExitStack() as stack:
         service = Service(settings, clock or SystemClock())
         stack.callback(service.close)
-        http_address = _observe(service, listening.http, stack)
+        http_address = _observe(service, http, stack)
         transport = GrpcTransport(service.methods, settings, service.engine.budget, service.traffic)
-        bound = await transport.start(listening.addresses)
+        bound = await transport.start(addresses)
         warm = asyncio.create_task(service.warm_up())
         stack.callback(warm.cancel)
         try:
@@ -85,24 +83,35 @@ async def running(
             await transport.stop(max(grace_ends - loop.time(), _FLUSH_SECONDS))
 
 
-async def serve(settings: Settings) -> None:
-    """Serve on grpcio until SIGTERM or SIGINT."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await serve_until(signalled, settings)
+async def _reload_when_asked(asked: asyncio.Event, service: Service, read_settings: Callable[[], Settings]) -> None:
+    """One at a time. Signals that come during a reload make one more."""
+    while await asked.wait():
+        asked.clear()
+        if await service.reload(read_settings):
+            while service.engine.is_retiring and not asked.is_set():
+                await asyncio.sleep(_RETIRING_POLL_SECONDS)
+        await asyncio.sleep(_RETIRING_POLL_SECONDS)  # The workers that were closed let go of their models.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
 
 
-async def serve_until(signalled: asyncio.Event, settings: Settings, listening: Listening | None = None) -> None:
-    async with running(settings, listening=listening) as server:
-        stop = asyncio.create_task(signalled.wait())
+async def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
+    """Serve until SIGTERM or SIGINT. SIGHUP reloads from `read_settings`."""
+    loop, leave, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    for number, event in ((signal.SIGTERM, leave), (signal.SIGINT, leave), (signal.SIGHUP, reload)):
+        loop.add_signal_handler(number, event.set)
+    async with running(settings) as server:
+        stop = asyncio.create_task(leave.wait())
         await asyncio.wait([server.warm, stop], return_when=asyncio.FIRST_COMPLETED)
         if server.warm.done():
             server.warm.result()
             gc.freeze()  # Collections no longer walk the modules and compiled kernels.
             http = f"; http on {server.http_address}" if server.http_address else ""
             log.info("ready on %s%s", ", ".join(server.addresses), http)
-        await stop
+            reloading = asyncio.create_task(_reload_when_asked(reload, server.service, read_settings))
+            await stop
+            reloading.cancel()
         log.info("draining")
         await server.service.announce_exit()
     log.info("stopped")

@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 with atheris.instrument_imports(include=["batchloom_server", "batchloom_proto"]):
+    from batchloom_server.api.rpc import Unary
+
     from batchloom_proto.errors import BatchloomError
     from batchloom_proto.wire import SHARED_MEMORY_HEADER
-    from batchloom_server.api.rpc import Unary
     from batchloom_server.engine.clock import SystemClock
     from batchloom_server.service import Service
     from batchloom_server.settings.sources import load_settings

@@ -535,33 +535,6 @@ class ModelInferRequest(_message.Message):
 Global___ModelInferRequest: _TypeAlias = ModelInferRequest  # noqa: Y015
 
 @_typing.final
-class ModelInferPayload(_message.Message):
-    """batchloom's own second reading of a ModelInferRequest: the two fields that differ from call to call.
-    The others stay behind as unknown fields, whose bytes are a key to what has been worked out from them before.
-    """
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    RAW_INPUT_CONTENTS_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    @_builtins.property
-    def raw_input_contents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    def __init__(
-        self,
-        *,
-        id: _builtins.str = ...,
-        raw_input_contents: _abc.Iterable[_builtins.bytes] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "raw_input_contents", b"raw_input_contents"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ModelInferPayload: _TypeAlias = ModelInferPayload  # noqa: Y015
-
-@_typing.final
 class ModelInferResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -103,25 +103,36 @@ def encode_shape(message: pb.TensorShapeProto, shape: Shape) -> None:
 
 
 @functools.lru_cache(1024)
-def _head(dtype: DType, shape: Shape) -> tuple[bytes, str, bytes | None]:
-    """A tensor without its elements, the name of its list, and what precedes that list if it is one of floats."""
+def listed_head(dtype: DType, shape: Shape) -> tuple[bytes, int | None]:
+    """A tensor without its elements, and the field that takes their bytes as they are, if one is to.
+
+    A packed list of floats is their bytes, which keeps every bit of a NaN. A very long list of integers goes as
+    tensor_content.
+    """
     tensor = pb.TensorProto(dtype=CODES[dtype])
     encode_shape(tensor.tensor_shape, shape)
     _, name, element = _TYPES[tensor.dtype]
-    header = field_header(_LISTS[name], math.prod(shape) * dtype.itemsize) if element.kind == "f" else None
-    return tensor.SerializeToString(), name, header
+    is_long = math.prod(shape) > MAX_VARINTS and not dtype.hasobject
+    field = _LISTS[name] if element.kind == "f" else pb.TensorProto.TENSOR_CONTENT_FIELD_NUMBER if is_long else None
+    return tensor.SerializeToString(), field
+
+
+def listed(rows: Array) -> list[bytes]:
+    """For each row of a matrix that is not of floats: its elements, as the list that follows `listed_head`."""
+    name = _TYPES[CODES[rows.dtype]][1]
+    tensor = pb.TensorProto()
+    values, encoded = getattr(tensor, name), []
+    for row in (rows.view(np.uint16) if name == "half_val" else rows).tolist():
+        values.extend(row)
+        encoded.append(tensor.SerializeToString())
+        del values[:]
+    return encoded
 
 
 def encode(tensor: pb.TensorProto, array: Array, *, as_list: bool) -> None:
-    """Fill an empty `tensor` from a C-contiguous array. A very long list of integers goes as tensor_content anyway."""
-    head, name, floats_header = _head(array.dtype, array.shape)
-    if as_list and floats_header:
-        # A packed list of floats is their bytes, so this is a copy, and it keeps every bit of a NaN.
-        tensor.MergeFromString(b"".join((head, floats_header, array)))
-        return
-    tensor.MergeFromString(head)
-    if name == "string_val" or (as_list and array.size <= MAX_VARINTS):
-        flat = array.ravel()
-        getattr(tensor, name).extend((flat.view(np.uint16) if name == "half_val" else flat).tolist())
-    else:
-        tensor.tensor_content = array.tobytes()
+    """Fill an empty `tensor` from a C-contiguous array."""
+    head, field = listed_head(array.dtype, array.shape)
+    if not (as_list or array.dtype.hasobject):
+        field = pb.TensorProto.TENSOR_CONTENT_FIELD_NUMBER
+    elements = [field_header(field, array.nbytes), array] if field else listed(array.reshape(1, -1))
+    tensor.MergeFromString(b"".join([head, *elements]))

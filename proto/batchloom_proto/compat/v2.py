@@ -136,10 +136,9 @@ def outputs_of(response: pb.ModelInferResponse) -> dict[str, Array]:
     """A reply's outputs, whether they came as raw contents or as lists."""
     if not response.raw_output_contents:
         return {tensor.name: from_list(tensor) for tensor in response.outputs}
-    check_raw_count(response.outputs, len(response.raw_output_contents))
     return {
         tensor.name: from_raw(content, *layout(tensor), tensor.name)
-        for tensor, content in zip(response.outputs, response.raw_output_contents)
+        for tensor, content in zip(response.outputs, response.raw_output_contents, strict=True)
     }
 
 

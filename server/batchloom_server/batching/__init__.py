@@ -1,1 +1,1 @@
-"""When batches leave (scheduler), how they are joined (assembly), and how slices find callers (rendezvous)."""
+"""When batches leave, who rides in them and how they are joined. It has no event loop, and is told the time."""

@@ -1,5 +1,6 @@
-"""The bytes that admitted requests may hold between them."""
+"""The bytes that requests and replies may hold between them, from the first received to the last sent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -8,7 +9,5 @@ class Budget:
     max_bytes: int
     max_requests: int
     held_bytes: int = 0
-
-    def pushback_ms(self) -> int:
-        """How long a refused caller should wait before it tries again."""
-        return 10
+    pushback_ms: Callable[[], int] = lambda: 10
+    """How long a refused caller should wait before it tries again."""

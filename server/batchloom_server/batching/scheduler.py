@@ -1,105 +1,25 @@
 """Decides which requests leave together, and when.
 
-It knows sizes and times only, and is told `now`, in nanoseconds. A queue sorts its requests into lanes, one for each
-signature and priority. A lane is a line of batches of which only the last can still fill, so every batch but the
-last is ready. Lanes exist only while they hold something.
+It knows sizes and times only, and is told `now`, in nanoseconds. Queues take turns at the workers, and callers take
+turns within a queue. A batch is made up only when a worker is free for it, so it keeps filling until then. No step
+looks at more of a backlog than a few batches' worth.
 """
 
 import bisect
-import enum
 import itertools
-from collections import deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Hashable
+from typing import Generic
 
 from batchloom_proto.deadlines import Deadlines
+from batchloom_server.batching import lateness, sizing
+from batchloom_server.batching.lanes import Backlog, Lane, Line, Places
+from batchloom_server.batching.queues import Departure, Item, Queue, Reason, Refusal, Slots, T
 
+__all__ = ["Departure", "Item", "Queue", "Reason", "Refusal", "Scheduler", "Slots"]
 
-class Reason(enum.IntEnum):
-    """Why a batch was ready. The numbers are those of Receipt.Reason."""
-
-    FULL = 1
-    OVERFLOW = 2
-    TIMEOUT = 3
-    DEADLINE = 4
-    DRAIN = 5
-
-
-@dataclass(slots=True)
-class Slots:
-    """How many batches may run at once. Queues that share workers share one of these."""
-
-    capacity: int
-    busy: int = 0
-
-
-@dataclass(slots=True, eq=False)
-class Queue:
-    name: str
-    slots: tuple[Slots, ...]
-    """A batch needs a free one of each: the workers', then any tighter limit."""
-    allowed_batch_sizes: tuple[int, ...] = ()
-    batch_timeout_micros: int = 0
-    max_enqueued_batches: int = 10
-    batch_down: bool = False
-
-    def padded(self, rows: int) -> int:
-        sizes = self.allowed_batch_sizes
-        return sizes[bisect.bisect_left(sizes, rows)] if sizes else rows
-
-    def can_run(self) -> bool:
-        for slots in self.slots:  # noqa: SIM110 (a generator would treble the cost)
-            if slots.busy >= slots.capacity:
-                return False
-        return True
-
-
-class Item(Protocol):
-    rows: int
-    arrived: int
-    leave_by: int | None
-    """When its batch must leave for it to meet its deadline."""
-    limit: int
-    """The most rows of any batch that it rides in. An item with more rows than this is split."""
-    place: Any
-    """The scheduler's own record of where it waits; None when it does not."""
-
-
-T = TypeVar("T", bound=Item)
-
-
-@dataclass(slots=True)
-class Departure(Generic[T]):
-    """A batch on its way to a worker. Item i gives `sizes[i]` rows; the first item's start at its row `skip`."""
-
-    queue: Queue
-    reason: Reason
-    items: list[T]
-    sizes: list[int]
-    skip: int
-
-
-@dataclass(slots=True, eq=False)
-class _Batch(Generic[T]):
-    lane: "_Lane[T]"
-    limit: int
-    timeout_at: int
-    ready_at: int
-    items: dict[T, None] = field(default_factory=dict)
-    rows: int = 0
-    skip: int = 0  # Rows of the first item that have already left.
-    closed: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class _Lane(Generic[T]):
-    queue: Queue
-    signature: Hashable
-    low: bool
-    batches: deque[_Batch[T]] = field(default_factory=deque)
-    ready: bool = False
-    timer: int = 0  # Its key among the waiting lanes, or 0.
+_LANES_SEARCHED = 32
+_URGENT_MEMORY = 10**9
+_SHORTEST_LOW_BATCH = 500_000
 
 
 def _batch_down(allowed: tuple[int, ...], sizes: list[int]) -> int:
@@ -109,73 +29,110 @@ def _batch_down(allowed: tuple[int, ...], sizes: list[int]) -> int:
     return ends.index(allowed[smaller]) + 1 if smaller >= 0 and allowed[smaller] in ends else len(sizes)
 
 
-class Scheduler(Generic[T]):
-    """Holds at most `max_enqueued_batches` batches a lane. An item that needs splitting counts as one."""
+def _low_priority_rows(lane: Lane[T], limit: int, now: int) -> int:
+    """A batch cannot be interrupted. So while urgent requests are about, a low-priority batch that takes the last
+    free worker is kept as short as theirs are, which bounds how long the next of them waits."""
+    queue, row_cost = lane.backlog.queue, lane.costs.row_cost
+    workers = queue.slots[0]
+    if workers.last_urgent is None or workers.busy + 1 < workers.capacity or not row_cost or queue.in_order:
+        return limit
+    ended, cost = workers.last_urgent
+    if now - ended > _URGENT_MEMORY:
+        return limit
+    return queue.padded(min(max(round(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit))
 
-    def __init__(self, low_priority_rows: Callable[[T, int], int] = lambda first, now: first.limit) -> None:
-        """`low_priority_rows` can hold a low-priority batch to fewer rows, down to its first item's."""
-        self._low_priority_rows = low_priority_rows
-        self._lanes: dict[tuple[Queue, Hashable, bool], _Lane[T]] = {}
-        # Ready lanes, by priority (high, low) and then by queue. Each dict is in turn order.
-        self._ready: tuple[dict[Queue, dict[_Lane[T], None]], ...] = ({}, {})
-        self._waiting: dict[int, _Lane[T]] = {}
+
+class Scheduler(Generic[T]):
+    def __init__(self) -> None:
+        # By priority (high, low) and then by queue. Each dict is in turn order.
+        self._backlogs: tuple[dict[Queue, Backlog[T]], ...] = ({}, {})
+        self._waiting: dict[int, Lane[T]] = {}
         self._timers = Deadlines(self._waiting)
         self._timer_keys = itertools.count(1)
+        self._paused_until: int | None = None
         self._draining = False
+        self._hopeless: list[T] = []
+        self._held: dict[Hashable, int] = {}  # How many items each caller has queued.
+        self._heaviest: Hashable = None
+        self._recount_in = 0
 
     def lane_count(self) -> int:
-        return len(self._lanes)
+        return sum(len(backlog.lanes) for backlogs in self._backlogs for backlog in backlogs.values())
 
     def queued_rows(self) -> int:
-        return sum(batch.rows for lane in self._lanes.values() for batch in lane.batches)
+        return sum(backlog.rows for backlogs in self._backlogs for backlog in backlogs.values())
+
+    def expected_wait(self, queue: Queue) -> int:
+        """About how long the queue's backlog will take to clear."""
+        rows = sum(backlogs[queue].rows for backlogs in self._backlogs if queue in backlogs)
+        return int(rows * queue.row_cost / queue.workers())
 
     def next_wakeup(self) -> int | None:
         """When a batch next becomes ready with nothing else happening."""
-        return self._timers.earliest()
+        timer, pause = self._timers.earliest(), self._paused_until
+        return timer if pause is None else pause if timer is None else min(timer, pause)
 
-    def add(self, item: T, queue: Queue, signature: Hashable, low: bool, now: int) -> bool:
-        """Queue `item`, unless its lane is full."""
-        lane = self._lanes.get((queue, signature, low))
+    def add(self, item: T, queue: Queue, signature: Hashable, low: bool, now: int) -> Refusal | None:
+        backlog = self._backlogs[low].get(queue)
+        lane = None if backlog is None else backlog.lanes.get(signature)
+        costs = queue.costs(signature, item.length) if lane is None else lane.costs
+        rows, deadline = item.rows, item.deadline
+        if (
+            deadline is not None
+            and deadline - now < rows * costs.peak
+            and lateness.is_hopeless(item, rows, queue, costs, now)
+        ):
+            return Refusal.TOO_LATE
+        if backlog is None:
+            backlog = self._backlogs[low][queue] = Backlog(queue, low)
         if lane is None:
-            lane = self._lanes[queue, signature, low] = _Lane(queue, signature, low)
-        batches = lane.batches
-        batch = batches[-1] if batches else None
-        changed = False
-        if batch is None or batch.closed or not batch.limit >= batch.rows + item.rows <= item.limit:
-            if len(batches) >= queue.max_enqueued_batches:
-                return False
-            if batch is not None:
-                batch.closed = True
-            timeout_at = item.arrived + queue.batch_timeout_micros * 1000
-            batch = _Batch(lane, item.limit, timeout_at, timeout_at)
-            batches.append(batch)
-            changed = True
-        batch.items[item] = None
-        batch.rows += item.rows
-        item.place = batch
-        if item.limit < batch.limit:
-            batch.limit = item.limit
-        if item.leave_by is not None and item.leave_by < batch.ready_at:
-            batch.ready_at = item.leave_by
-            changed = True
-        if not lane.ready and (changed or batch.rows >= batch.limit):
-            self._file(lane, now)
-        return True
+            places = None if queue.max_enqueued_batches is None else Places(queue.max_enqueued_batches)
+            lane = backlog.lanes[signature] = Lane(backlog, signature, costs, item.limit, places)
+            lane.ready_at = lane.timeout_at = item.arrived + queue.batch_timeout_micros * 1000
+        if lane.places is not None and not lane.places.claim(rows, item.limit):
+            return Refusal.FULL
+
+        caller = None if queue.in_order else item.caller
+        item.place = line = lane.lines.get(caller) or lane.open_line(caller)
+        line[item] = 0
+        lane.rows += rows
+        backlog.rows += rows
+        backlog.newest = item.arrived, deadline
+        self._held[caller] = self._held.get(caller, 0) + 1
+        if queue.returns.awaited:
+            queue.returns.arrived(rows, now)
+        if lane not in backlog.ready:
+            ready_at = lane.ready_at
+            if queue.batch_timeout_micros:
+                self._allow_for(item, lane)
+            if not lane.timer or lane.ready_at != ready_at or lane.rows >= lane.limit:
+                self._file(lane, now)
+        return None
 
     def remove(self, item: T, now: int) -> None:
         """Forget the rows of `item` that are still queued."""
-        batch: _Batch[T] = item.place
-        if batch.skip and item is next(iter(batch.items)):
-            batch.rows += batch.skip
-            batch.skip = 0
-        self._detach(batch, item)
-        self._file(batch.lane, now)
+        line: Line[T] = item.place
+        self._detach(line.lane, [item], [item.rows - line[item]])
+        self._file(line.lane, now)
 
-    def newest_low_priority(self) -> T | None:
-        """The item to shed first."""
-        for lane in reversed(self._lanes.values()):
-            if lane.low:
-                return next(reversed(lane.batches[-1].items))
+    def victim(self, caller: Hashable, low: bool) -> T | None:
+        """The item to shed so that `caller` can have its room in a full server."""
+        if not low:
+            for backlog in self._backlogs[True].values():
+                return backlog.newest_of(next(reversed(backlog.turns)))
+        held = self._held
+        self._recount_in -= 1
+        if self._recount_in < 0:  # Seldom enough that a refusal costs the same however many callers there are.
+            self._recount_in = len(held) // 8
+            self._heaviest = max(held, key=held.__getitem__, default=None)
+        if held.get(self._heaviest, 0) > 2 * (held.get(caller, 0) + 1):
+            holding = [
+                backlog
+                for backlog in self._backlogs[low].values()
+                if self._heaviest in backlog.turns and not backlog.queue.in_order
+            ]
+            if holding:
+                return max(holding, key=lambda backlog: backlog.rows).newest_of(self._heaviest)
         return None
 
     def drain(self, now: int) -> None:
@@ -187,125 +144,169 @@ class Scheduler(Generic[T]):
     def take(self, now: int) -> Departure[T] | None:
         """The next batch that is ready and has a free slot, which it holds until `release`."""
         if self._waiting:
-            for lane in self._timers.due(now):
-                self._file(lane, now)
-        chosen = self._next_runnable()
-        if chosen is None:
-            return None
-        departure = self._depart(chosen, now)
-        for slots in chosen.queue.slots:
-            slots.busy += 1
-        # The lane and its queue go to the back of their lines.
-        ready = self._ready[chosen.low]
-        ready[chosen.queue] = ready.pop(chosen.queue)
-        self._set_ready(chosen, False)
-        self._file(chosen, now)
-        return departure
-
-    def release(self, departure: Departure[T]) -> None:
-        for slots in departure.queue.slots:
-            slots.busy -= 1
-
-    def _next_runnable(self) -> _Lane[T] | None:
-        for ready in self._ready:
-            for queue, lanes in ready.items():
-                for lane in lanes if queue.can_run() else ():
-                    # Low-priority rows wait for a part-filled urgent batch, in whose padding they may ride.
-                    if not lane.low or (queue, lane.signature, False) not in self._lanes:
-                        return lane
+            for due in self._timers.due(now):
+                self._file(due, now)
+        self._paused_until = None
+        while (lane := self._next_runnable(now)) is not None:
+            batch = self._choose(lane, now)
+            chosen = len(batch.items)
+            late = lateness.shape(batch, lane.backlog, now)
+            if not late:
+                if len(batch.items) < chosen:
+                    batch.reason = Reason.DEADLINE
+                self._send(batch, lane, now)
+                return batch
+            self._hopeless += late
+            for item in late:
+                self.remove(item, now)
         return None
 
-    def _reason(self, batch: _Batch[T], now: int) -> Reason | None:
-        if batch.rows >= batch.limit:
-            return Reason.FULL
-        if batch.closed:
-            return Reason.OVERFLOW
-        if now >= batch.ready_at:
-            return Reason.TIMEOUT if now >= batch.timeout_at else Reason.DEADLINE
-        return Reason.DRAIN if self._draining else None
+    def pop_hopeless(self) -> list[T]:
+        """The items that `take` has dropped because they could no longer finish in time."""
+        hopeless, self._hopeless = self._hopeless, []
+        return hopeless
 
-    def _file(self, lane: _Lane[T], now: int) -> None:
-        """Put a lane where its first batch says it belongs: among the ready, among the waiting, or nowhere."""
-        self._waiting.pop(lane.timer, None)
-        ready = bool(lane.batches) and self._reason(lane.batches[0], now) is not None
-        self._set_ready(lane, ready)
-        if not lane.batches:
-            del self._lanes[lane.queue, lane.signature, lane.low]
-        elif not ready:
-            lane.timer = next(self._timer_keys)
-            self._waiting[lane.timer] = lane
-            self._timers.add(lane.batches[0].ready_at, lane.timer)
+    def release(self, departure: Departure[T], compute: int | None, now: int) -> None:
+        """Free a batch's slots, and learn from what it cost, which is None if it failed."""
+        queue, rows = departure.queue, departure.rows
+        for slots in queue.slots:
+            slots.busy -= 1
+        queue.running_rows -= rows
+        if compute is None:
+            return
+        departure.costs.record(rows, departure.longest, departure.total_length, compute, now)
+        queue.row_cost = departure.costs.row_cost
+        if not departure.low:
+            queue.slots[0].last_urgent = now, compute
+        if queue.self_sizing:
+            queue.returns.answered(rows, compute, now)
 
-    def _set_ready(self, lane: _Lane[T], ready: bool) -> None:
-        by_queue = self._ready[lane.low]
-        if ready and not lane.ready:
-            by_queue.setdefault(lane.queue, {})[lane] = None
-        elif lane.ready and not ready:
-            del by_queue[lane.queue][lane]
-            if not by_queue[lane.queue]:
-                del by_queue[lane.queue]
-        lane.ready = ready
+    def _next_runnable(self, now: int) -> Lane[T] | None:
+        for backlogs in self._backlogs:
+            for queue, backlog in backlogs.items():
+                lane = self._next_lane(backlog) if backlog.ready and queue.can_run() else None
+                if lane is None:
+                    continue
+                if not queue.returns.awaited or self._draining or not sizing.is_worth_a_pause(lane, now):
+                    return lane
+                self._paused_until = min(queue.returns.until, self._paused_until or queue.returns.until)
+        return None
 
-    def _detach(self, batch: _Batch[T], item: T) -> None:
-        del batch.items[item]
-        batch.rows -= item.rows
-        item.place = None
-        if not batch.items:
-            batch.lane.batches.remove(batch)
+    def _next_lane(self, backlog: Backlog[T]) -> Lane[T] | None:
+        """A ready lane of the caller whose turn it is, with that caller put first in it."""
+        # Low-priority rows wait for a part-filled urgent batch, in whose padding they may ride.
+        urgent = self._backlogs[False].get(backlog.queue) if backlog.low else None
+        barred = urgent.lanes if urgent else ()
+        if len(backlog.lanes) > 1:
+            for caller, lines in itertools.islice(backlog.turns.items(), _LANES_SEARCHED):
+                lanes = itertools.islice(lines, _LANES_SEARCHED)
+                runnable = [lane for lane in lanes if lane in backlog.ready and lane.signature not in barred]
+                if not runnable:
+                    continue
+                lane = runnable[0]
+                if backlog.queue.self_sizing:  # Oldest first leaves each length as long as possible to gather rows.
+                    lane = min(runnable, key=lambda lane: next(iter(lines[lane])).arrived)
+                lane.lines.move_to_end(caller, last=False)
+                return lane
+        for lane in backlog.ready:
+            if lane.signature not in barred:
+                return lane
+        return None
 
-    def _depart(self, lane: _Lane[T], now: int) -> Departure[T]:
-        batch, queue = lane.batches[0], lane.queue
-        reason = self._reason(batch, now)
-        assert reason is not None
-        items = list(batch.items)
-        sizes = [item.rows for item in items]
-        sizes[0] -= batch.skip
-        departure = Departure(queue, reason, items, sizes, batch.skip)
-        if batch.rows > batch.limit:  # One large item, which leaves a batch at a time.
-            sizes[0] = batch.limit
-            batch.skip += batch.limit
-            batch.rows -= batch.limit
-            return departure
-        count = len(items)
-        if lane.low:
-            count = max(
-                bisect.bisect_right(list(itertools.accumulate(sizes)), self._low_priority_rows(items[0], now)), 1
-            )
-        if queue.batch_down and reason is Reason.TIMEOUT:
-            count = _batch_down(queue.allowed_batch_sizes, sizes[:count])
-        if count < len(items):
-            self._keep_back(batch, departure, count)
-            return departure
-        lane.batches.popleft()
-        for item in items:
-            item.place = None
-        if not lane.low and queue.allowed_batch_sizes:
-            self._add_riders(departure, lane.signature, queue.padded(batch.rows) - batch.rows, now)
-        return departure
+    def _choose(self, lane: Lane[T], now: int) -> Departure[T]:
+        queue, limit = lane.backlog.queue, lane.first().limit
+        most = _low_priority_rows(lane, limit, now) if lane.backlog.low else limit
+        batch = sizing.choose(lane, most) if queue.self_sizing else lane.fill(most)
+        if batch.reason is Reason.TIMEOUT and queue.batch_timeout_micros and now < lane.timeout_at:
+            batch.reason = Reason.DEADLINE if now >= lane.ready_at else Reason.DRAIN if self._draining else Reason.FULL
+        if queue.batch_down and batch.reason is Reason.TIMEOUT:
+            batch.keep(list(range(_batch_down(queue.allowed_batch_sizes, batch.sizes))))
+        return batch
 
-    def _keep_back(self, batch: _Batch[T], departure: Departure[T], count: int) -> None:
-        """Send only the first `count` items."""
-        del departure.items[count:], departure.sizes[count:]
-        batch.rows += batch.skip
-        batch.skip = 0
-        for item in departure.items:
-            self._detach(batch, item)
-        # Unlike in TensorFlow, the rest keep their own clocks, so none outwaits the timeout.
-        batch.timeout_at = next(iter(batch.items)).arrived + departure.queue.batch_timeout_micros * 1000
-        batch.ready_at = min([batch.timeout_at, *(item.leave_by for item in batch.items if item.leave_by is not None)])
+    def _send(self, batch: Departure[T], lane: Lane[T], now: int) -> None:
+        backlog, queue, served = lane.backlog, batch.queue, batch.items[0].place
+        self._detach(lane, batch.items, batch.sizes)
+        if backlog.rows:  # The caller, its lane and the queue go to the back of their lines.
+            backlog.pass_turn(served)
+            backlogs = self._backlogs[backlog.low]
+            backlogs[queue] = backlogs.pop(queue)
+        if lane.rows and queue.batch_timeout_micros:
+            self._restart_clock(lane)
+        self._file(lane, now)
+        if queue.allowed_batch_sizes and not batch.low and queue in self._backlogs[True]:
+            self._add_riders(batch, now)
+        batch.rows = sum(batch.sizes)
+        batch.longest, batch.total_length = batch.lengths()
+        queue.running_rows += batch.rows
+        for slots in queue.slots:
+            slots.busy += 1
 
-    def _add_riders(self, departure: Departure[T], signature: Hashable, room: int, now: int) -> None:
+    def _add_riders(self, batch: Departure[T], now: int) -> None:
         """Fill what would be padding with whole low-priority items, oldest first."""
-        lane = self._lanes.get((departure.queue, signature, True))
+        lane = self._backlogs[True][batch.queue].lanes.get(batch.signature)
         if lane is None:
             return
-        padded = sum(departure.sizes) + room
-        while lane.batches and not lane.batches[0].skip:
-            item = next(iter(lane.batches[0].items))
-            if item.rows > room or item.limit < padded:
+        padded = batch.queue.padded(sum(batch.sizes))
+        room = padded - sum(batch.sizes)
+        for item in lane.in_turn(room):
+            if item.rows > room or item.limit < padded or item.place[item]:
                 break
             room -= item.rows
-            departure.items.append(item)
-            departure.sizes.append(item.rows)
-            self._detach(lane.batches[0], item)
+            batch.items.append(item)
+            batch.starts.append(0)
+            batch.sizes.append(item.rows)
+            self._detach(lane, [item], [item.rows])
         self._file(lane, now)
+
+    def _detach(self, lane: Lane[T], items: list[T], sizes: list[int]) -> None:
+        """Take the next `sizes[i]` rows of `items[i]` out of their lane."""
+        held, lines = self._held, lane.lines
+        for item, size in zip(items, sizes):
+            line: Line[T] = item.place
+            if size != item.rows and line[item] + size != item.rows:
+                line[item] += size
+            else:
+                del line[item]
+                item.place = None
+                held[line.caller] -= 1
+                if not line:
+                    lane.close_line(line)
+                    if not held[line.caller]:
+                        del held[line.caller]
+                    continue
+            lines.move_to_end(line.caller)
+        lane.shrink(sum(sizes))
+
+    def _allow_for(self, item: T, lane: Lane[T]) -> None:
+        if item.limit < lane.limit:
+            lane.limit = item.limit
+        if item.deadline is not None:
+            lane.ready_at = min(lane.ready_at, lateness.leave_by(lane.costs, item.arrived, item.deadline))
+
+    def _restart_clock(self, lane: Lane[T]) -> None:
+        """Unlike in TensorFlow, the items that a batch leaves behind keep their own clocks."""
+        lane.limit = lane.first().limit
+        items = lane.in_turn(lane.limit)
+        lane.timeout_at = min([item.arrived for item in items]) + lane.backlog.queue.batch_timeout_micros * 1000
+        lane.ready_at = lane.timeout_at
+        for item in items:
+            self._allow_for(item, lane)
+
+    def _file(self, lane: Lane[T], now: int) -> None:
+        """Put a lane where it belongs: among the ready, among the waiting, or nowhere."""
+        backlog = lane.backlog
+        if lane.timer:
+            del self._waiting[lane.timer]
+            lane.timer = 0
+        if lane.rows and (lane.rows >= lane.limit or now >= lane.ready_at or self._draining):
+            backlog.ready[lane] = None
+            return
+        backlog.ready.pop(lane, None)
+        if lane.rows:
+            lane.timer = next(self._timer_keys)
+            self._waiting[lane.timer] = lane
+            self._timers.add(lane.ready_at, lane.timer)
+        else:
+            del backlog.lanes[lane.signature]
+            if not backlog.lanes:
+                del self._backlogs[backlog.low][backlog.queue]

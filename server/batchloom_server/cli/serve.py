@@ -74,7 +74,7 @@ def serve(**flags: Any) -> None:
     try:
         from batchloom_server import app
 
-        uvloop.run(app.serve(settings))
+        uvloop.run(app.serve(settings, read_settings))
     except Exception as error:
         is_expected = isinstance(error, SettingsError)
         if is_expected and settings.log_format == "text":

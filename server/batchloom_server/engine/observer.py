@@ -4,18 +4,21 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
-from batchloom_server.engine.tasks import Run, Task
+from batchloom_server.engine.requests import Answer, Pack, Run
+
+Riders = Sequence[tuple[Pack, int, int]]
+"""(pack, first position, count) for each run of a batch's requests."""
 
 
 class Observer:
-    def arrived(self, tasks: Sequence[Task]) -> None:
-        """Requests of one pack reached the engine."""
+    def arrived(self, pack: Pack) -> None:
+        """Its requests reached the engine."""
 
-    def ran(self, run: Run, tasks: Sequence[Task]) -> None:
+    def ran(self, run: Run, riders: Riders) -> None:
         """A batch finished. Its requests have not ended yet, unless they were cancelled or expired."""
 
-    def ended(self, tasks: Sequence[Task], code: StatusCode) -> None:
-        """Requests of one op and queue ended."""
+    def ended(self, answer: Answer, queue: str | None) -> None:
+        """`queue` is None for requests that were refused before one was found for them."""
 
     def ended_unqueued(self, op: str, code: StatusCode, count: int) -> None:
-        """Requests ended that never reach the engine: malformed ones, Unbatch and UnbatchGrad."""
+        """Requests ended that came in no pack: unreadable ones, Unbatch and UnbatchGrad."""

@@ -1,127 +1,141 @@
-"""A request on its way through the engine, and the records that travel with it."""
+"""An admitted request, as the engine keeps it. Only the event loop changes one."""
 
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom_proto.errors import BatchloomError
+from batchloom_proto.tensors import Array
 from batchloom_server.batching.assembly import Rows
-from batchloom_server.batching.scheduler import Queue, Reason
-from batchloom_server.engine.workers import Workers
-from batchloom_server.ops.base import Outputs, Plan
-
-
-@dataclass(slots=True, eq=False)
-class Route:
-    """Where requests with one plan wait and run."""
-
-    plan: Plan
-    signature: Hashable
-    queue: Queue
-    workers: Workers
-    limit: int
-    """The most rows of a batch that they ride in."""
-    row_bytes: int
-    input_bytes: int
-    omits_strings: bool = False
-    """Whether the inputs have strings, whose lengths those two sizes leave out."""
-    fits_alone: bool = False
-    """Whether the plan gives every size, and a request in a pack of its own is within the limits."""
-
-
-@dataclass(slots=True, eq=False)
-class Pack:
-    """`count` requests that arrived together on one route, with their rows one after another in `inputs`.
-
-    They share that memory, so it counts against the budget until the last of them ends.
-    """
-
-    route: Route
-    inputs: Sequence[Rows]
-    count: int
-    low_priority: bool
-    arrived: int
-    deliver: Callable[["Task"], None]
-    """Called on the loop, exactly once for each request, when it ends."""
-    traceparent: str = ""
-    input_bytes: int = 0
-    holders: int = 0
-
-
-class Run(NamedTuple):
-    """A batch that has run. Times are in nanoseconds."""
-
-    batch_id: int
-    size: int
-    padded_size: int
-    reason: Reason
-    left_at: int
-    compute: int
-
-
-Ride = tuple[Run, int, int]
-"""A request's start and end row in one batch."""
+from batchloom_server.engine.requests import Pack, Ride
+from batchloom_server.engine.routing import Route
+from batchloom_server.ops.base import Part, Plan, Share
 
 
 def _draw_ids() -> list[int]:
-    # Whoever knows an id can claim its slice from Unbatch, so ids must not be guessable.
-    ids: list[int] = (np.frombuffer(os.urandom(8 * 1024), np.uint64) >> np.uint64(1)).tolist()
+    # Whoever knows an id can claim its slice from Unbatch, so ids must not be guessable. JavaScript's numbers hold
+    # 53 bits, and with the top one set every id has the same length on the wire.
+    ids: list[int] = (np.frombuffer(os.urandom(8 * 1024), np.uint64) >> np.uint64(12) | np.uint64(2**52)).tolist()
     return ids
 
 
 request_ids: Iterator[int] = itertools.chain.from_iterable(iter(_draw_ids, None))
 
 
-class Task:
-    """One request. Once `done`, it has either `outputs` and `rides`, or `error`. Only the loop changes it."""
+class Sized(NamedTuple):
+    """A pack that has been checked and measured."""
+
+    pack: Pack
+    route: Route
+    inputs: Sequence[Rows]
+    input_bytes: Sequence[int]
+    output_bytes: Sequence[Any]
+    """For each request: what is known of its outputs' size before it runs, or the error that refuses it."""
+
+
+class Piece:
+    """Rows of one request that wait in one lane: the scheduler's item."""
 
     __slots__ = (
         "arrived",
+        "caller",
         "deadline",
-        "done",
-        "error",
         "first_row",
-        "id",
         "inputs",
-        "leave_by",
+        "length",
         "limit",
-        "output_bytes",
-        "outputs",
-        "pack",
-        "parts",
+        "order",
         "place",
         "plan",
-        "rides",
         "rows",
-        "running",
-        "span",
-        "tag",
     )
-    outputs: Outputs
-    parts: list[tuple[int, Ride, Outputs]]
-    """The finished parts of a request that was split, each with its first row."""
-    span: Any
 
-    def __init__(self, pack: Pack, position: int, tag: int, deadline: int | None) -> None:
-        route = pack.route
+    arrived: int
+    caller: Hashable
+    deadline: int | None
+    first_row: int
+    inputs: Sequence[Rows]
+    length: int
+    limit: int
+    order: Array | None
+    """The rows' numbers in the request, unless they are all of it."""
+    place: Any
+    plan: Plan
+    rows: int
+
+    @property
+    def task(self) -> "Task":
+        raise NotImplementedError
+
+    def hold(self, share: Share, limit: int) -> None:
+        self.plan, self.inputs, self.first_row, self.rows, length, self.order = share
+        self.length, self.limit = max(length, 1), limit
+
+
+class Task(Piece):
+    """One request. It waits as its own piece, unless its rows differ so much in length that it has several."""
+
+    __slots__ = (
+        "collected_bytes",
+        "done",
+        "id",
+        "missing",
+        "output_bytes",
+        "pack",
+        "parts",
+        "pieces",
+        "position",
+        "route",
+        "running",
+    )
+
+    parts: list[tuple[Part, Ride]]
+    missing: int
+    collected_bytes: int
+    """These are set once a part of a split request is back: all such parts, how many rows are not, and their size."""
+
+    def __init__(self, sized: Sized, position: int, deadline: int | None) -> None:
+        pack, route, self.inputs, _, output_bytes = sized
         self.pack = pack
-        self.plan = route.plan
-        self.inputs = pack.inputs
-        self.rows = rows = route.plan.rows
-        self.first_row = position * rows
+        self.route = route
+        self.position = position
+        self.plan = plan = route.plan
+        self.rows = plan.rows
+        self.first_row = position * plan.rows
         self.limit = route.limit
         self.arrived = pack.arrived
-        self.id = next(request_ids)
-        self.tag = tag
         self.deadline = deadline
-        self.leave_by: int | None = None
-        self.output_bytes = 0
-        self.place: Any = None
+        self.caller = pack.callers[position].peer()
+        self.id = next(request_ids)
+        self.output_bytes: int = output_bytes[position]
+        self.pieces: Sequence[Piece] = ()
+        self.order = self.place = None
+        self.length = 0
         self.running = 0
+        """How many batches hold rows of it."""
         self.done = False
-        self.error: BatchloomError | None = None
-        self.rides: Sequence[Ride] = ()
+
+    @property
+    def task(self) -> "Task":
+        return self
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.running) or hasattr(self, "parts")
+
+
+class Cutting(Piece):
+    """One of several pieces."""
+
+    __slots__ = ("_task",)
+
+    def __init__(self, task: Task, share: Share, limit: int) -> None:
+        self._task = task
+        self.arrived, self.caller, self.deadline, self.place = task.arrived, task.caller, task.deadline, None
+        self.hold(share, limit)
+
+    @property
+    def task(self) -> Task:
+        return self._task

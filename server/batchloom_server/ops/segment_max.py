@@ -1,27 +1,40 @@
 """SegmentMax over each request's own rows. Segments of different requests never meet."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from batchloom_proto.errors import BatchloomError, invalid
 from batchloom_proto.tensors import Array, dtype_name
-from batchloom_server.batching.assembly import Rows, split
+from batchloom_server.batching.assembly import Rows
 from batchloom_server.ops import kernels
 from batchloom_server.ops.base import (
     Batch,
+    Description,
+    Input,
     Member,
+    Model,
     Op,
     Outputs,
+    Parameters,
+    Part,
     Plan,
     Port,
     Spec,
+    Traits,
+    as_rows,
+    check_outputs,
     common_rows,
+    dense,
     one_row_of,
     require_inputs,
     require_real,
 )
+
+IDS = "segment_ids"
+OUTPUT = "output"
 
 
 def check_ids_spec(spec: Spec) -> None:
@@ -41,11 +54,8 @@ def _fault_in(ids: Array) -> BatchloomError | None:
     return invalid(f"segment_ids[{at}]={ids[at]} follows {ids[at - 1]}; ids must not decrease")
 
 
-def pooled_sizes(ids: Rows, count: int, row_bytes: int) -> list[int | BatchloomError]:
+def pooled_sizes(ids: Array, count: int, row_bytes: int) -> list[int | BatchloomError]:
     """For the ids of each of `count` requests: its output's bytes, or what is wrong with them."""
-    assert isinstance(ids, np.ndarray)
-    if not len(ids):
-        return [0] * count
     each = ids.reshape(count, -1)
     # Rows without elements count as a byte, so that the output limit bounds every id.
     sizes: list[int | BatchloomError] = [(last + 1) * max(row_bytes, 1) for last in each[:, -1].tolist()]
@@ -54,65 +64,81 @@ def pooled_sizes(ids: Rows, count: int, row_bytes: int) -> list[int | BatchloomE
     return sizes
 
 
-def pool(data: Array, ids: Array, bounds: Sequence[int], continues: bool) -> list[Array]:
-    """SegmentMax of each run of rows between bounds, in one kernel call.
-
-    If the first run `continues` a request, its output starts at its own first id instead of at 0.
-    """
-    first_ids = np.zeros(len(bounds) - 1, np.int64)
-    if continues:
-        first_ids[0] = ids[0]
+def _reduce(data: Array, ids: Array, bounds: Sequence[int], first_ids: Sequence[int]) -> tuple[Array, list[int]]:
     flat = data.reshape(len(data), math.prod(data.shape[1:]))
-    output, output_bounds = kernels.segment_max(flat, ids, np.array(bounds, np.int64), first_ids)
-    return split(output.reshape(len(output), *data.shape[1:]), output_bounds.tolist())
+    output, ends = kernels.segment_max(flat, ids, np.array(bounds, np.int64), np.array(first_ids, np.int64))
+    return output.reshape(len(output), *data.shape[1:]), ends.tolist()
 
 
-def merge_pooled(ids: Rows, first_row: int, parts: Sequence[tuple[int, Array]]) -> Array:
-    """Put together what `pool` gave for the (first row, output) parts of the request at `first_row` of `ids`."""
-    assert isinstance(ids, np.ndarray)
-    starts = [int(ids[first_row + row]) if row else 0 for row, _ in parts]
-    last = parts[-1][1]
+def pool(data: Array, ids: Array, members: Sequence[Member]) -> list[Array]:
+    """SegmentMax of each member's requests, in one kernel call.
+
+    The output of a member that continues a request starts at its own first id instead of at 0.
+    """
+    bounds, first_ids, marks = [0], [], [0]
+    for member in members:
+        start, count = bounds[-1], len(member.ids)
+        each = member.rows // count
+        bounds += range(start + each, start + member.rows + 1, each)
+        first_ids += [int(ids[start])] if member.continues else [0] * count
+        marks.append(len(first_ids))
+    output, ends = _reduce(data, ids, bounds, first_ids)
+    return [output[ends[first] : ends[last]] for first, last in itertools.pairwise(marks)]
+
+
+def merge_pooled(ids: Array, parts: Sequence[Part]) -> Array:
+    """Put together what `pool` gave for the parts of the request whose ids these start with."""
+    starts = [int(ids[part.rows[0]]) if part.rows[0] else 0 for part in parts]
+    pieces = [dense(part.outputs[OUTPUT]) for part in parts]
+    last = pieces[-1]
     output = np.zeros((starts[-1] + len(last), *last.shape[1:]), last.dtype)
     filled = 0
-    for start, (_, part) in zip(starts, parts):
+    for start, piece in zip(starts, pieces):
         straddles = start < filled
         if straddles:
-            halves = np.concatenate([output[start : start + 1], part[:1]])
-            output[start : start + 1] = pool(halves, np.zeros(2, np.int64), [0, 2], continues=False)[0]
-        filled = start + len(part)
-        output[start + straddles : filled] = part[int(straddles) :]
+            halves = np.concatenate([output[start : start + 1], piece[:1]])
+            output[start : start + 1] = _reduce(halves, np.zeros(2, np.int64), [0, 2], [0])[0]
+        filled = start + len(piece)
+        output[start + straddles : filled] = piece[int(straddles) :]
     return output
 
 
 class SegmentMax(Op):
     name = "segment_max"
-    default_max_batch_size = 65536
-    inputs = (Port("data", np.dtype(np.float32), (-1, -1)), Port("segment_ids", np.dtype(np.int32), (-1,)))
-    outputs = (Port("output", np.dtype(np.float32), (-1, -1)),)
-    inspected_inputs = frozenset({"segment_ids"})
+    traits = Traits(default_max_batch_size=65536, keeps_rows=False)
+    description = Description(
+        inputs=(Port("data", np.dtype(np.float32), (-1, -1)), Port(IDS, np.dtype(np.int32), (-1,))),
+        outputs=(Port(OUTPUT, np.dtype(np.float32), (-1, -1)),),
+    )
 
-    def plan(self, specs: Mapping[str, Spec], k: int | None) -> Plan:
-        data, ids = require_inputs(self.name, specs, "data", "segment_ids")
+    def plan(self, specs: Mapping[str, Spec], k: int | None, outputs: Sequence[str], parameters: Parameters) -> Plan:
+        data, ids = require_inputs(self.name, specs, "data", IDS)
         require_real("data", data)
         check_ids_spec(ids)
-        ordered = {"data": data, "segment_ids": ids}
+        check_outputs(self.name, outputs, (OUTPUT,))
+        ordered = {"data": data, IDS: ids}
         return Plan(self, common_rows(ordered), one_row_of(ordered))
 
+    def rows_of(self, plan: Plan, inputs: Mapping[str, Input], count: int) -> list[Rows]:
+        rows = count * plan.rows
+        data = as_rows(inputs["data"], (rows, *plan.row_specs["data"].shape))
+        return [data, as_rows(inputs[IDS], (rows,), is_inspected=True)]
+
     def output_sizes(self, plan: Plan, inputs: Sequence[Rows], count: int) -> list[int | BatchloomError]:
-        dtype, shape = plan.row_specs["data"]
-        return pooled_sizes(inputs[1], count, dtype.itemsize * math.prod(shape))
+        ids = dense(inputs[1])
+        return pooled_sizes(ids, count, plan.row_bytes - ids.itemsize)
 
     def answer_empty(self, plan: Plan) -> Outputs:
         dtype, shape = plan.row_specs["data"]
-        return {"output": np.empty((0, *shape), dtype)}
+        return {OUTPUT: np.empty((0, *shape), dtype)}
 
-    def run(self, batch: Batch) -> list[Outputs]:
-        data, ids = batch.inputs
-        return [{"output": output} for output in pool(data, ids, batch.bounds, continues=batch.skip > 0)]
-
-    def merge(self, member: Member, parts: Sequence[tuple[int, Outputs]]) -> Outputs:
-        pooled = [(row, outputs["output"]) for row, outputs in parts]
-        return {"output": merge_pooled(member.inputs[1], member.first_row, pooled)}
-
-    def warm_up(self) -> None:
+    def load(self, worker: int, on_death: Callable[[], None]) -> Model:
         kernels.warm_up()
+        return Model()
+
+    def run(self, batch: Batch, model: Model) -> list[Outputs]:
+        data, ids = batch.inputs
+        return [{OUTPUT: output} for output in pool(data, ids, batch.members)]
+
+    def merge(self, plan: Plan, inputs: Sequence[Rows], start: int, parts: Sequence[Part]) -> Outputs:
+        return {OUTPUT: merge_pooled(dense(inputs[1])[start:], parts)}

@@ -1,14 +1,30 @@
 """TopK along the last axis, with `k` for each request."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from batchloom_proto.errors import invalid
 from batchloom_proto.tensors import Array, Shape
 from batchloom_server.ops import kernels
-from batchloom_server.ops.base import Batch, Op, Outputs, Plan, Port, Spec, require_inputs, require_real
+from batchloom_server.ops.base import (
+    Batch,
+    Description,
+    Model,
+    Op,
+    Outputs,
+    Parameters,
+    Plan,
+    Port,
+    Spec,
+    Traits,
+    check_outputs,
+    require_inputs,
+    require_real,
+)
+
+OUTPUTS = ("values", "indices")
 
 
 def check_k(k: int | None, width: int | None = None) -> int:
@@ -21,24 +37,20 @@ def check_k(k: int | None, width: int | None = None) -> int:
     return k
 
 
-def select(x: Array, shapes: Sequence[Shape]) -> list[Outputs]:
-    """TopK of consecutive runs of x's vectors, in one kernel call. Each run is given by its output's shape."""
-    first = shapes[0]
-    alike = shapes.count(first) == len(shapes)
-    if alike:
-        ks = np.empty(len(shapes) * math.prod(first[:-1]), np.int64)
-        ks.fill(first[-1])
+def select(x: Array, runs: Sequence[tuple[int, int, Shape]]) -> list[Outputs]:
+    """TopK of consecutive runs of x's vectors, in one kernel call. A run is (vectors, k, its outputs' shape)."""
+    if len(runs) == 1:
+        vectors, k, shape = runs[0]
+        ks = np.empty(vectors, np.int64)
+        ks.fill(k)
     else:
-        ks = np.array([shape[-1] for shape in shapes], np.int64).repeat([math.prod(shape[:-1]) for shape in shapes])
-    values, indices = kernels.top_k(x.reshape(math.prod(x.shape[:-1]), x.shape[-1])[: len(ks)], ks)
-    if alike:
-        stacked = (len(shapes), *first)
-        values, indices = values.reshape(stacked), indices.reshape(stacked)
-        # Iterating over an array ends in an IndexError whose message costs more than a short batch's views do.
-        return [{"values": values[run], "indices": indices[run]} for run in range(len(shapes))]
-    outputs, start = [], 0
-    for shape in shapes:
-        stop = start + math.prod(shape)
+        ks = np.array([k for _, k, _ in runs], np.int64).repeat([vectors for vectors, _, _ in runs])
+    matrix = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    values, indices = kernels.top_k(matrix[: len(ks)], ks)
+    outputs: list[Outputs] = []
+    start = 0
+    for vectors, k, shape in runs:
+        stop = start + vectors * k
         outputs.append({"values": values[start:stop].reshape(shape), "indices": indices[start:stop].reshape(shape)})
         start = stop
     return outputs
@@ -46,15 +58,16 @@ def select(x: Array, shapes: Sequence[Shape]) -> list[Outputs]:
 
 class TopK(Op):
     name = "top_k"
-    default_max_batch_size = 4096
-    inputs = (Port("input", np.dtype(np.float32), (-1, -1)),)
-    outputs = (Port("values", np.dtype(np.float32), (-1, -1)), Port("indices", np.dtype(np.int32), (-1, -1)))
-    takes_k = True
-    fixed_output_shapes = True
+    traits = Traits(default_max_batch_size=4096, takes_k=True)
+    description = Description(
+        inputs=(Port("input", np.dtype(np.float32), (-1, -1)),),
+        outputs=(Port("values", np.dtype(np.float32), (-1, -1)), Port("indices", np.dtype(np.int32), (-1, -1))),
+    )
 
-    def plan(self, specs: Mapping[str, Spec], k: int | None) -> Plan:
+    def plan(self, specs: Mapping[str, Spec], k: int | None, outputs: Sequence[str], parameters: Parameters) -> Plan:
         (spec,) = require_inputs(self.name, specs, "input")
         require_real("input", spec)
+        check_outputs(self.name, outputs, OUTPUTS)
         dtype, shape = spec
         k = check_k(k, shape[-1])
         # Rank 1 has no axis to batch along but the one that TopK reduces, so it is a single row.
@@ -70,12 +83,15 @@ class TopK(Op):
             "indices": np.empty(plan.output_shape, np.int32),
         }
 
-    def run(self, batch: Batch) -> list[Outputs]:
-        shapes = [member.plan.output_shape for member in batch.members]
-        first = batch.members[0].plan
-        if batch.bounds[1] != first.rows:  # Only the first member can be part of a request, or a whole pack of them.
-            shapes[0] = (batch.bounds[1], *batch.inputs[0].shape[1:-1], first.k)
-        return select(batch.inputs[0], shapes)
-
-    def warm_up(self) -> None:
+    def load(self, worker: int, on_death: Callable[[], None]) -> Model:
         kernels.warm_up()
+        return Model()
+
+    def run(self, batch: Batch, model: Model) -> list[Outputs]:
+        (x,) = batch.inputs
+        vectors = math.prod(x.shape[1:-1])
+        runs = []
+        for plan, _, _, rows, _, _ in batch.members:
+            trailing = plan.output_shape[1:]
+            runs.append((rows * vectors, plan.k, (rows, *trailing) if trailing else (rows * plan.k,)))
+        return select(x, runs)

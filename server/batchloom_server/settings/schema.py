@@ -13,6 +13,7 @@ from batchloom_proto.wire import DEFAULT_ADDRESS
 from batchloom_server.settings.machine import share_of_memory, usable_cores
 
 MIB = 2**20
+DEFAULT_ENQUEUED_BATCHES = 10
 _INT32_MAX = 2**31 - 1
 
 Count = Annotated[int, Meta(ge=1, le=_INT32_MAX)]
@@ -187,6 +188,11 @@ def needs_restart(old: Settings, new: Settings) -> list[str]:
     """The flags that differ, and that a running server cannot take up."""
     fixed = (name for name in Settings.__struct_fields__ if name not in _RELOADABLE)
     return [flag(name) for name in fixed if getattr(old, name) != getattr(new, name)]
+
+
+def reloaded(old: Settings, new: Settings) -> Settings:
+    """`old`, with all of `new` that a running server can take up."""
+    return replace(old, **{name: getattr(new, name) for name in _RELOADABLE})
 
 
 B = TypeVar("B", bound=Batching)

@@ -1,17 +1,15 @@
 """Running totals for each op, in the terms of Triton's ModelStatistics."""
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from batchloom_server.engine.clock import Clock
-from batchloom_server.engine.observer import Observer
-from batchloom_server.engine.tasks import Run, Task
+from batchloom_server.engine.core import Engine
+from batchloom_server.engine.observer import Observer, Riders
+from batchloom_server.engine.requests import Answer, Run
 
 _MAX_BATCH_SIZES = 1024
-_arrived = operator.attrgetter("arrived")
 
 
 @dataclass(slots=True)
@@ -35,15 +33,14 @@ class OpStatistics:
 
 
 class Statistics(Observer):
-    """Always on, so it takes no step in Python for each request of a batch."""
+    """Always on, so it takes no step for each request of an answer."""
 
-    def __init__(self, op_names: Iterable[str], clock: Clock) -> None:
-        self.of = {name: OpStatistics() for name in op_names}
-        self._clock = clock
+    def __init__(self, engine: Engine) -> None:
+        self.of: defaultdict[str, OpStatistics] = defaultdict(OpStatistics)
+        self._engine = engine
 
-    def ran(self, run: Run, tasks: Sequence[Task]) -> None:
-        if (own := self.of.get(tasks[0].plan.op.name)) is None:
-            return
+    def ran(self, run: Run, riders: Riders) -> None:
+        own = self.of[run.op]
         own.rows += run.size
         own.batches += 1
         total = own.by_batch_size.get(run.size)
@@ -54,21 +51,20 @@ class Statistics(Observer):
         total.count += 1
         total.nanos += run.compute
 
-    def ended(self, tasks: Sequence[Task], code: StatusCode) -> None:
-        first = tasks[0]
-        if (own := self.of.get(first.plan.op.name)) is None:
+    def ended(self, answer: Answer, queue: str | None) -> None:
+        pack, count = answer.pack, answer.count
+        if queue is None and pack.ask.op not in self._engine.catalog.ops:
             return
-        count, arrivals = len(tasks), sum(map(_arrived, tasks))
-        own.last_ended = now = self._clock.now()
-        total = own.succeeded if code is StatusCode.OK else own.failed
+        own = self.of[pack.ask.op]
+        own.last_ended = now = self._engine.clock.now()
+        total = own.succeeded if answer.error is None else own.failed
         total.count += count
-        total.nanos += now * count - arrivals
-        if total is own.succeeded and first.rides:
-            # Requests that succeed together rode in the same batches.
-            own.queue_nanos += first.rides[0][0].left_at * count - arrivals
-            for run, _, _ in first.rides:
+        total.nanos += (now - pack.arrived) * count
+        if answer.rides:
+            own.queue_nanos += (answer.rides[0][0].left_at - pack.arrived) * count
+            for run, _, _ in answer.rides:
                 own.compute_nanos += run.compute * count
 
     def ended_unqueued(self, op: str, code: StatusCode, count: int) -> None:
-        if op in self.of:
+        if op in self._engine.catalog.ops:
             self.of[op].failed.count += count

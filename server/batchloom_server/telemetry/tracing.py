@@ -1,9 +1,7 @@
 """OpenTelemetry spans: one for each request, and one for each batch, linked to its requests'."""
 
 import time
-from collections.abc import Sequence
 
-from grpc import StatusCode
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -12,8 +10,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from batchloom_server.engine.clock import Clock
-from batchloom_server.engine.observer import Observer
-from batchloom_server.engine.tasks import Run, Task
+from batchloom_server.engine.observer import Observer, Riders
+from batchloom_server.engine.requests import Answer, Pack, Run
 
 
 class Tracing(Observer):
@@ -30,15 +28,19 @@ class Tracing(Observer):
     def close(self) -> None:
         self._provider.shutdown()
 
-    def arrived(self, tasks: Sequence[Task]) -> None:
-        pack = tasks[0].pack
-        parent = self._propagator.extract({"traceparent": pack.traceparent})
-        attributes: dict[str, str | int] = {"batchloom.queue": pack.route.queue.name, "batchloom.rows": tasks[0].rows}
-        for task in tasks:
-            task.span = self._tracer.start_span(task.plan.op.name, parent, trace.SpanKind.SERVER, attributes)
+    def arrived(self, pack: Pack) -> None:
+        ask = pack.ask
+        attributes = {"batchloom.queue": ask.batching_queue[:100]}
+        spans = []
+        for caller in pack.callers:
+            headers = {name: value for name in ("traceparent", "tracestate") if (value := caller.header(name))}
+            parent = self._propagator.extract(headers)
+            spans.append(self._tracer.start_span(ask.op[:100], parent, trace.SpanKind.SERVER, attributes))
+        pack.spans = spans
 
-    def ran(self, run: Run, tasks: Sequence[Task]) -> None:
-        contexts = [task.span.get_span_context() for task in tasks]
+    def ran(self, run: Run, riders: Riders) -> None:
+        spans = [span for pack, first, count in riders for span in pack.spans[first : first + count]]
+        contexts = [span.get_span_context() for span in spans]
         links = [trace.Link(context) for context in contexts if context.trace_flags.sampled]
         if not links:
             return
@@ -51,12 +53,14 @@ class Tracing(Observer):
         }
         # As a child of one sampled request, it is sampled whenever any member is.
         parent = trace.set_span_in_context(trace.NonRecordingSpan(links[0].context))
-        name = f"{tasks[0].plan.op.name} batch"
-        self._tracer.start_span(name, parent, attributes=attributes, links=links, start_time=started).end()
+        self._tracer.start_span(f"{run.op} batch", parent, attributes=attributes, links=links, start_time=started).end()
 
-    def ended(self, tasks: Sequence[Task], code: StatusCode) -> None:
-        for task in tasks:
-            task.span.set_attribute("rpc.grpc.status_code", code.value[0])
-            if code is not StatusCode.OK:
-                task.span.set_status(trace.StatusCode.ERROR, code.name)
-            task.span.end()
+    def ended(self, answer: Answer, queue: str | None) -> None:
+        error = answer.error
+        for span in answer.pack.spans[answer.first : answer.first + answer.count]:
+            span.set_attribute("rpc.grpc.status_code", error.code.value[0] if error else 0)
+            if error:
+                span.set_status(trace.StatusCode.ERROR, error.code.name)
+            else:
+                span.set_attribute("batchloom.rows", sum(end - start for _, start, end in answer.rides))
+            span.end()

@@ -1,165 +1,212 @@
 """ModelInfer and ModelStreamInfer."""
 
-import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from batchloom_proto.compat import inference_pb2 as pb
-from batchloom_proto.compat.v2 import SERVICE
-from batchloom_proto.errors import BatchloomError
+from batchloom_proto.compat import v2
+from batchloom_proto.errors import BatchloomError, invalid, quoted
+from batchloom_proto.tensors import Array
 from batchloom_proto.wire import field_header
-from batchloom_server.api.outlet import Outlet
-from batchloom_server.api.rpc import Methods, Rpc, Send, Streaming, Unary
-from batchloom_server.api.v2.replies import Replier
-from batchloom_server.api.v2.requests import Reader, identify
-from batchloom_server.engine.gateway import Gateway
-from batchloom_server.engine.tasks import Pack, Task
-from batchloom_server.engine.workers import as_status
+from batchloom_server.api import models
+from batchloom_server.api.calls import Call, Methods, Stream, Streaming, Unary
+from batchloom_server.api.messages import Holes, Lifted
+from batchloom_server.api.streams import RequestSession
+from batchloom_server.api.unary import ECHO, Reading, UnaryAdapter
+from batchloom_server.api.v2 import replies
+from batchloom_server.api.v2.requests import ask_of, check_supported
+from batchloom_server.engine.core import Engine
+from batchloom_server.ops.base import Input
 
+_REQUEST, _CONTENTS = pb.ModelInferRequest, pb.InferTensorContents
+_FLOAT_LISTS = {"FP32": "fp32_contents", "FP64": "fp64_contents"}
+_FLOAT_HOLES: Holes = dict.fromkeys((_CONTENTS.FP32_CONTENTS_FIELD_NUMBER, _CONTENTS.FP64_CONTENTS_FIELD_NUMBER))
+_HOLES: Holes = {
+    _REQUEST.ID_FIELD_NUMBER: None,
+    _REQUEST.RAW_INPUT_CONTENTS_FIELD_NUMBER: None,
+    _REQUEST.INPUTS_FIELD_NUMBER: {_REQUEST.InferInputTensor.CONTENTS_FIELD_NUMBER: _FLOAT_HOLES},
+}
 _INFER_RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 _IS_FINAL = pb.ModelInferResponse(
     parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
 ).SerializeToString()
-_MAX_WAITING_BYTES = 2**20
-"""A stream is not read while its ids, and its refusals that wait behind earlier requests, come to this much."""
+MAX_WAITING_BYTES = 32 * 2**20
+"""A stream is not read while the replies that wait behind an earlier request's come to this much."""
+_TURN_BYTES = 256  # What a request's place in the order takes.
 
 
-class InferApi:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._reader = Reader(gateway)
-        self._outlets: set[Outlet] = set()
+def _from_raw(tensor: pb.ModelInferRequest.InferInputTensor, content: bytes, lifted: Lifted) -> Array:
+    (dtype, shape), name = v2.layout(tensor), tensor.name
+    if dtype.hasobject:
+        content = bytes(lifted.view(content, name) or content)
+    elif (found := lifted.array(content, dtype, shape, name)) is not None:
+        return found
+    return v2.from_raw(content, dtype, shape, models.input_field(name))
 
-    def methods(self) -> Methods:
-        return {f"/{SERVICE}/ModelInfer": Unary(self._infer), f"/{SERVICE}/ModelStreamInfer": Streaming(self._stream)}
 
-    def drain(self) -> None:
-        for outlet in self._outlets:
-            outlet.leave()
+def _from_list(tensor: pb.ModelInferRequest.InferInputTensor, lifted: Lifted) -> Array:
+    fields = tensor.contents.ListFields()
+    if len(fields) == 1 and fields[0][0].name == _FLOAT_LISTS.get(tensor.datatype):
+        found = lifted.array(fields[0][1], *v2.layout(tensor), tensor.name)
+        if found is not None:
+            return found
+    return v2.from_list(tensor)
 
-    async def _infer(self, raw: bytes, rpc: Rpc) -> bytes:
-        gateway = self._gateway
-        form, request_id, route, inputs = self._reader.read(raw)
-        deadline = form.deadline(gateway.clock.now(), rpc.seconds_left())
-        task = await gateway.run(route, inputs, form.low_priority, deadline, rpc.header("traceparent") or "")
-        return form.replier.reply(task, request_id)
 
-    async def _stream(self, requests: AsyncIterator[bytes], send: Send, rpc: Rpc) -> None:
-        gateway = self._gateway
-        if gateway.engine.refusal is not None:
-            raise gateway.engine.refusal.copy()
-        session = _Session(gateway, self._reader, send, rpc)
-        self._outlets.add(session.outlet)
+class _InferAdapter(UnaryAdapter[pb.ModelInferRequest]):
+    kind = pb.ModelInferRequest
+    holes = _HOLES
+
+    def read(self, request: pb.ModelInferRequest, lifted: Lifted) -> Reading:
+        op = models.find(self.engine, request.model_name, request.model_version)
+        described, contents = request.inputs[:], request.raw_input_contents[:]
+        if contents:
+            v2.check_raw_count(described, len(contents))
+        inputs: dict[str, Input] = {}
+        for position, tensor in enumerate(described):
+            name = tensor.name
+            if name in inputs or name == ECHO:
+                raise invalid(f"the input {quoted(name)} is given twice")
+            check_supported(tensor.parameters, f"the input {models.input_field(name)}")
+            inputs[name] = _from_raw(tensor, contents[position], lifted) if contents else _from_list(tensor, lifted)
+        for output in request.outputs:
+            check_supported(output.parameters, f"the output {quoted(output.name)}")
+        wanted = [output.name for output in request.outputs]
+        ask, timeout = ask_of(op, v2.plain_values(request.parameters), inputs, wanted)
+        echo = request.id.encode()
+        if view := lifted.view(echo, ECHO):
+            echo = bytes(view)
+            if not echo.isascii():
+                raise invalid("only the parser can tell whether the id is text")
+        is_typed = not contents and any(tensor.contents.ListFields() for tensor in described)
+        return Reading(ask, inputs, replies.typed_replies if is_typed else replies.raw_replies, timeout, echo)
+
+    def identify(self, raw: bytes) -> tuple[str, bytes]:
         try:
-            await session.outlet.run(session.read(requests))
-        finally:
-            self._outlets.remove(session.outlet)
+            request = pb.ModelInferRequest.FromString(raw)
+        except DecodeError:
+            return "", b""
+        return request.model_name, request.id.encode()
 
 
-class _Ending(bytes):
-    """Stands among the replies for an error that is to end the stream when its turn comes."""
+class _StreamInferAdapter(_InferAdapter):
+    def fail(self, call: Call, error: BatchloomError, echo: bytes) -> None:
+        assert isinstance(call, _Turn)
+        call.fail(error, echo)
 
-    error: BatchloomError
 
-
-@dataclass(slots=True)
 class _Turn:
-    """A request's place in the order of replies."""
+    """One request of a stream, which is handled as a unary call is, and its place in the order of replies."""
 
-    task: Task
-    replier: Replier
-    request_id: str
-    messages: list[bytes]
-    """Its reply, once it has ended, and then those of the requests refused straight after it."""
-    held_bytes: int
+    __slots__ = ("gone", "message", "outcome", "session", "timeout")
+
+    def __init__(self, session: "_Session", message: bytes, timeout: int | None) -> None:
+        self.session = session
+        self.message = message
+        self.timeout = timeout
+        self.outcome: bytes | BatchloomError | None = None
+        self.gone: Callable[[], None] | None = None
+
+    def header(self, name: str) -> str | None:
+        return self.session.stream.header(name)
+
+    def peer(self) -> str:
+        return self.session.stream.peer()
+
+    def reply(self, message: bytes) -> None:
+        self._end(b"".join((field_header(_INFER_RESPONSE, len(message) + len(_IS_FINAL)), message, _IS_FINAL)))
+
+    def fail(self, error: BatchloomError, id: bytes = b"") -> None:
+        response = pb.ModelStreamInferResponse(error_message=str(error))
+        response.infer_response.id = id.decode()
+        response.infer_response.MergeFromString(_IS_FINAL)
+        self._end(error if self.session.ends_on_error else response.SerializeToString())
+
+    def watch(self, gone: Callable[[], None]) -> None:
+        if self.session.is_closed:
+            gone()
+        elif self.outcome is None:
+            self.gone = gone
+
+    def _end(self, outcome: bytes | BatchloomError) -> None:
+        if self.outcome is None and not self.session.is_closed:
+            self.outcome, self.gone = outcome, None
+            self.session.ended(self)
 
 
-class _Session:
+class _Session(RequestSession):
     """Replies leave in the order of the requests, as Triton's do: its clients need not give ids."""
 
-    def __init__(self, gateway: Gateway, reader: Reader, send: Send, rpc: Rpc) -> None:
-        async def send_until_ending(message: bytes) -> None:
-            if isinstance(message, _Ending):
-                raise message.error
-            await send(message)
+    def __init__(self, stream: Stream, sessions: set[RequestSession], adapter: _StreamInferAdapter) -> None:
+        super().__init__(stream, sessions)
+        self.ends_on_error = stream.header("triton_grpc_error") == "true"
+        self.is_closed = False
+        self._adapter = adapter
+        self._engine = adapter.engine
+        self._deadline = None if stream.timeout is None else self._engine.clock.now() + stream.timeout
+        self._turns: deque[_Turn] = deque()
+        self._waiting_bytes = 0
 
-        self._ends_on_error = rpc.header("triton_grpc_error") == "true"
-        self.outlet = Outlet(gateway.engine, send_until_ending if self._ends_on_error else send, self._collect)
-        self._gateway = gateway
-        self._reader = reader
-        self._rpc = rpc
-        self._traceparent = rpc.header("traceparent") or ""
-        self._turns: dict[Task, _Turn] = {}
-        """In order, every request whose reply the outlet has not collected."""
-        self._undelivered: deque[_Turn] = deque()
-        self._held_bytes = 0
-        self._collected = asyncio.Event()
+    def is_owing(self) -> bool:
+        return bool(self._turns)
 
-    async def read(self, requests: AsyncIterator[bytes]) -> None:
-        async for raw in requests:
-            if task := self._receive(raw):
-                await self.outlet.submit((task,))
-            del raw, task  # An idle stream must not keep its last message.
-            while self._held_bytes >= _MAX_WAITING_BYTES:
-                self._collected.clear()
-                await self._collected.wait()
-            await self.outlet.has_room()
+    def receive(self, messages: list[bytes]) -> None:
+        timeout = None if self._deadline is None else self._deadline - self._engine.clock.now()
+        turns: list[Any] = [_Turn(self, message, timeout) for message in messages]
+        messages.clear()
+        self._turns += turns
+        self._adapter.handle(turns)
 
-    def _receive(self, raw: bytes) -> Task | None:
-        gateway = self._gateway
-        try:
-            form, request_id, route, inputs = self._reader.read(raw)
-        except BatchloomError as error:
-            self._refuse(self._failure(error, identify(raw).id))
-            return None
-        now = gateway.clock.now()
-        pack = Pack(route, inputs, 1, form.low_priority, now, self._deliver, self._traceparent)
-        (task,) = gateway.tasks(pack, (0,), (form.deadline(now, self._rpc.seconds_left()),))
-        self._turns[task] = turn = _Turn(task, form.replier, request_id, [], len(request_id))
-        self._undelivered.append(turn)
-        self._held_bytes += turn.held_bytes
-        return task
+    def ended(self, turn: _Turn) -> None:
+        turns = self._turns
+        if turn is not turns[0]:
+            return self._hold(_weight(turn))
+        freed = -_weight(turn) if self._waiting_bytes else 0
+        while turns and (outcome := turns[0].outcome) is not None:
+            turn = turns.popleft()
+            freed += _weight(turn) if self._waiting_bytes else 0
+            turn.outcome = b""
+            if isinstance(outcome, BatchloomError):
+                self.stream.finish(outcome)
+            else:
+                self.stream.send(outcome)
+        if freed:
+            self._hold(-freed)
+        if not turns:
+            self.settle()
 
-    def _refuse(self, reply: bytes) -> None:
-        if not self._turns:
-            self.outlet.put(reply)
-            return
-        previous = next(reversed(self._turns.values()))
-        previous.messages.append(reply)
-        previous.held_bytes += len(reply)
-        self._held_bytes += len(reply)
+    def closed(self) -> None:
+        super().closed()
+        self.is_closed = True
+        self._engine.budget.held_bytes -= self._waiting_bytes
+        turns, self._turns = self._turns, deque()
+        for turn in turns:
+            gone, turn.gone = turn.gone, None
+            if gone:
+                gone()
 
-    def _deliver(self, task: Task) -> None:
-        turn, undelivered = self._turns[task], self._undelivered
-        turn.messages.insert(0, self._reply(turn))
-        # It may wait for its turn, and its outputs are views that keep a whole batch's alive.
-        task.outputs = {}
-        while undelivered and undelivered[0].task.done:
-            self.outlet.deliver(undelivered.popleft().task)
+    def _hold(self, nbytes: int) -> None:
+        self._waiting_bytes += nbytes
+        self._engine.budget.held_bytes += nbytes
+        self.stream.set_reading(self._waiting_bytes < MAX_WAITING_BYTES)
 
-    def _reply(self, turn: _Turn) -> bytes:
-        if turn.task.error is not None:
-            return self._failure(turn.task.error, turn.request_id)
-        try:
-            reply = turn.replier.reply(turn.task, turn.request_id)
-            return b"".join((field_header(_INFER_RESPONSE, len(reply) + len(_IS_FINAL)), reply, _IS_FINAL))
-        except Exception as failure:  # The engine is calling, and must not be harmed.
-            return self._failure(as_status(failure, "ModelStreamInfer"), turn.request_id)
 
-    def _failure(self, error: BatchloomError, request_id: str) -> bytes:
-        response = pb.ModelStreamInferResponse(error_message=str(error))
-        response.infer_response.id = request_id
-        response.infer_response.MergeFromString(_IS_FINAL)
-        if not self._ends_on_error:
-            return response.SerializeToString()
-        ending = _Ending(response.SerializeToString())
-        ending.error = error.copy()
-        return ending
+def _weight(turn: _Turn) -> int:
+    return _TURN_BYTES + (len(turn.outcome) if isinstance(turn.outcome, bytes) else 0)
 
-    def _collect(self, tasks: Sequence[Task]) -> Iterator[bytes]:
-        for task in tasks:
-            turn = self._turns.pop(task)
-            self._held_bytes -= turn.held_bytes
-            yield from turn.messages
-        self._collected.set()
+
+def infer_methods(engine: Engine, sessions: set[RequestSession]) -> Methods:
+    streamed = _StreamInferAdapter(engine)
+
+    def open_stream(stream: Stream) -> _Session:
+        if engine.refusal is not None:
+            raise engine.refusal.copy()
+        return _Session(stream, sessions, streamed)
+
+    return {
+        f"/{v2.SERVICE}/ModelInfer": Unary(_InferAdapter(engine).handle),
+        f"/{v2.SERVICE}/ModelStreamInfer": Streaming(open_stream),
+    }

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
 from batchloom_server.api import models
-from batchloom_server.api.rpc import Methods
-from batchloom_server.api.v2.forms import PRIORITY_LEVELS
-from batchloom_server.engine.gateway import Gateway
+from batchloom_server.api.calls import Methods
+from batchloom_server.api.v2.requests import PRIORITY_LEVELS
+from batchloom_server.engine.core import Engine
 from batchloom_server.ops.base import Port
 from batchloom_server.telemetry.statistics import Statistics
 
@@ -18,7 +18,7 @@ _NAME = "batchloom"
 _UNSUPPORTED = {
     **dict.fromkeys(
         ("RepositoryIndex", "RepositoryModelLoad", "RepositoryModelUnload"),
-        "its models are fixed at start, and ModelStatistics lists them",
+        "SIGHUP reloads its models, and ModelStatistics lists them",
     ),
     **{
         f"{memory}SharedMemory{verb}": "send raw contents, or use batchloom's own client with --shared-memory-dir"
@@ -40,9 +40,9 @@ def _config_type(port: Port) -> "pb.DataType.ValueType":
 
 class MetadataApi:
     def __init__(
-        self, gateway: Gateway, statistics: Statistics, is_live: Callable[[], bool], is_ready: Callable[[], bool]
+        self, engine: Engine, statistics: Statistics, is_live: Callable[[], bool], is_ready: Callable[[], bool]
     ) -> None:
-        self._gateway = gateway
+        self._engine = engine
         self._statistics = statistics
         self._is_live = is_live
         self._is_ready = is_ready
@@ -64,7 +64,7 @@ class MetadataApi:
 
     def _model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         # As in Triton, a model that does not exist is not ready, rather than an error.
-        exists = request.name in self._gateway.ops and request.version in models.VERSION_NAMES
+        exists = request.name in self._engine.catalog.ops and request.version in models.VERSION_NAMES
         return pb.ModelReadyResponse(ready=exists and self._is_ready())
 
     def _server_metadata(self, request: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
@@ -72,23 +72,23 @@ class MetadataApi:
         return pb.ServerMetadataResponse(name=_NAME, version=importlib.metadata.version(_NAME), extensions=extensions)
 
     def _model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        op = models.find_loaded(self._gateway, request.name, request.version)
+        op = models.find_loaded(self._engine, request.name, request.version)
         response = pb.ModelMetadataResponse(name=op.name, versions=[str(models.VERSION)], platform=_NAME)
-        for described, ports in ((response.inputs, op.inputs), (response.outputs, op.outputs)):
+        for described, ports in ((response.inputs, op.description.inputs), (response.outputs, op.description.outputs)):
             for port in ports:
                 described.add(name=port.name, datatype=_datatype(port), shape=port.shape)
         return response
 
     def _model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
-        op = models.find_loaded(self._gateway, request.name, request.version)
-        batching = self._gateway.destinations[op.name][""].batching
+        op = models.find_loaded(self._engine, request.name, request.version)
+        batching = self._engine.catalog.stations[op.name][""].batching
         # To Triton's tools a batch dimension means that row i in gives row i out, which SegmentMax does not do.
-        keeps_rows = "segment_ids" not in op.inspected_inputs
+        keeps_rows = op.traits.keeps_rows
         config = pb.ModelConfig(
             name=op.name,
             platform=_NAME,
             backend=_NAME,
-            max_batch_size=(batching.row_limit or op.default_max_batch_size) if keeps_rows else 0,
+            max_batch_size=(batching.row_limit or op.traits.default_max_batch_size) if keeps_rows else 0,
             dynamic_batching=pb.ModelDynamicBatching(
                 preferred_batch_size=batching.allowed_batch_sizes,
                 max_queue_delay_microseconds=batching.batch_timeout_micros,
@@ -97,15 +97,15 @@ class MetadataApi:
                 default_queue_policy=pb.ModelQueuePolicy(allow_timeout_override=True),
             ),
         )
-        for described, ports in ((config.input, op.inputs), (config.output, op.outputs)):
+        for described, ports in ((config.input, op.description.inputs), (config.output, op.description.outputs)):
             for port in ports:
                 dims = port.shape[1:] if keeps_rows else port.shape
                 described.add(name=port.name, data_type=_config_type(port), dims=dims)
         return pb.ModelConfigResponse(config=config)
 
     def _model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
-        names = [request.name] if request.name else list(self._gateway.ops)
-        ops = [models.find(self._gateway, name, request.version) for name in names]
+        names = [request.name] if request.name else list(self._engine.catalog.ops)
+        ops = [models.find(self._engine, name, request.version) for name in names]
         return pb.ModelStatisticsResponse(model_stats=[self._statistics_of(op.name) for op in ops])
 
     def _statistics_of(self, name: str) -> pb.ModelStatistics:
@@ -127,7 +127,7 @@ class MetadataApi:
             ),
         )
         if own.last_ended is not None:
-            entry.last_inference = (time.time_ns() - (self._gateway.clock.now() - own.last_ended)) // 10**6
+            entry.last_inference = (time.time_ns() - (self._engine.clock.now() - own.last_ended)) // 10**6
         for size, total in sorted(own.by_batch_size.items()):
             entry.batch_stats.add(
                 batch_size=size, compute_infer=pb.StatisticDuration(count=total.count, ns=total.nanos)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .layout import OUTPUT_SLACK_BYTES, encoding_of
-from .loader import library
+from .loader import is_loaded, library
 
-__all__ = ["read_parts", "segment_max", "top_k", "warm_up"]
+__all__ = ["is_loaded", "read_parts", "segment_max", "top_k", "warm_up"]
 
 Array = NDArray[Any]
 

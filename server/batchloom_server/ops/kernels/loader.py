@@ -67,6 +67,10 @@ def library() -> Library:
     return _library
 
 
+def is_loaded() -> bool:
+    return _library is not None
+
+
 def target_machine(cpu: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

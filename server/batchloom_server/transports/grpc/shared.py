@@ -1,20 +1,16 @@
 """What all the calls and streams of one transport share, and the limit on replies that nobody reads."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import Protocol
 
 from grpc import StatusCode
 
-from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.batching.budget import Budget
 from batchloom_server.telemetry.traffic import Traffic
 from batchloom_server.transports.grpc.binding import Headers
 from batchloom_server.transports.grpc.pump import Pump
-
-log = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 60.0
 UNREAD_SECONDS_WHEN_FULL = 2.0
@@ -61,11 +57,3 @@ def find_header(headers: Headers, name: str) -> str | None:
         if key == name:
             return str(value)
     return None
-
-
-def as_status(failure: Exception, path: str) -> BatchloomError:
-    """What the caller is told. The traceback of a fault of ours goes only to the log."""
-    if isinstance(failure, BatchloomError):
-        return failure.copy()
-    log.error("%s failed", path, exc_info=failure)
-    return errors.internal()

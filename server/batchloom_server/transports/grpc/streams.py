@@ -5,9 +5,10 @@ from collections import deque
 
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.api.calls import Session, Streaming
+from batchloom_server.engine.execution import as_status
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Event
-from batchloom_server.transports.grpc.shared import Shared, as_status, find_header
+from batchloom_server.transports.grpc.shared import Shared, find_header
 
 MAX_UNSENT_BYTES = 32 * 2**20
 """A stream is not read while this much of its replies has not left."""

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.api.calls import Unary
+from batchloom_server.engine.execution import as_status
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Event
 from batchloom_server.transports.grpc.corks import Corks
-from batchloom_server.transports.grpc.shared import Shared, as_status, find_header
+from batchloom_server.transports.grpc.shared import Shared, find_header
 
 _EXPIRED = errors.expired("the deadline passed before the request was read")
 _WORTH_A_CORK = 3

@@ -11,7 +11,7 @@ from multidict import istr
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError, quoted
 from batchloom_server.api.routes import JSON, Body
-from batchloom_server.engine.workers import as_status
+from batchloom_server.engine.execution import as_status
 from batchloom_server.transports.http.browsers import refuse_pages
 from batchloom_server.transports.http.routing import Router
 from batchloom_server.transports.http.statuses import error_reply

@@ -1,9 +1,12 @@
-"""Where the slices of Unbatch and UnbatchGrad meet the callers who wait for them, in any order of arrival."""
+"""Where the slices of Unbatch and UnbatchGrad meet the callers who wait for them, in any order of arrival.
 
-import asyncio
+It is told the time, in nanoseconds.
+"""
+
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from grpc import StatusCode
@@ -12,7 +15,6 @@ from batchloom_proto.deadlines import Deadlines
 from batchloom_proto.errors import BatchloomError, expired, invalid, too_large, unavailable
 from batchloom_proto.tensors import Array, DType, Shape, dtype_name, memory_bytes
 from batchloom_server.batching.budget import Budget
-from batchloom_server.engine.clock import Alarm, Clock
 
 _ENTRY_BYTES = 512  # What an id costs to keep, beside its slice.
 
@@ -20,18 +22,29 @@ _Key = tuple[tuple[str, Hashable], int]
 _Expected = tuple[DType, Shape]
 
 
+class Slice(NamedTuple):
+    array: Array
+    is_listed: bool
+    """Whether it was sent as a list of values. A caller who sent no elements is answered in the same form."""
+
+
+Done = Callable[[Slice | BatchloomError], None]
+
+
 @dataclass(slots=True, eq=False)
-class _Waiter:
+class Waiter:
     wants: dict[_Key, _Expected | None]
     missing: int
-    woken: asyncio.Future[BatchloomError | None]
+    done: Callable[[Sequence[Slice] | BatchloomError], None]
     timeout_message: str
+    nbytes: int
+    timer: int = 0
 
 
 @dataclass(slots=True)
-class _Slice:
+class _Stored:
     key: _Key
-    array: Array
+    slice: Slice
     nbytes: int
     timer: int
 
@@ -71,34 +84,62 @@ def _check_shape(request_id: int, grad: Array, expected: _Expected | None) -> No
 
 
 class Rendezvous:
-    """Holds slices and waiters for a limited time, in at most half of the byte budget, so that batches keep room."""
+    """Holds slices and waiters for a limited time, in at most half of the byte budget, so that batches keep room.
 
-    def __init__(self, clock: Clock, budget: Budget, max_output_bytes: int) -> None:
-        self._clock = clock
+    A call either raises, and changes nothing, or has its `done` called exactly once. It returns its waiter if it waits.
+    """
+
+    def __init__(self, budget: Budget, max_output_bytes: int) -> None:
         self._budget = budget
         self._max_output_bytes = max_output_bytes
-        self._slices: dict[_Key, _Slice] = {}
-        self._waiters: dict[_Key, _Waiter] = {}
-        self._timed: dict[int, _Slice | _Waiter] = {}
-        self._timer_keys = itertools.count()
+        self._slices: dict[_Key, _Stored] = {}
+        self._waiters: dict[_Key, Waiter] = {}
+        self._timed: dict[int, _Stored | Waiter] = {}
+        self._timer_keys = itertools.count(1)
         self._deadlines = Deadlines(self._timed)
-        self._alarm = Alarm(clock, self._expire)
         self.held_bytes = 0
 
     @property
     def is_awaited(self) -> bool:
         return bool(self._waiters)
 
+    def next_expiry(self) -> int | None:
+        return self._deadlines.earliest()
+
+    def expire(self, now: int) -> None:
+        for entry in self._deadlines.due(now):
+            if isinstance(entry, Waiter):
+                self.end(entry, expired(entry.timeout_message))
+            elif entry.key not in self._waiters:  # A slice that is awaited goes when its waiter does.
+                self._take(entry.key)
+
     def abandon(self, error: BatchloomError) -> None:
         for waiter in set(self._waiters.values()):
-            self._wake(waiter, error)
+            self.end(waiter, error)
 
-    async def unbatch(
-        self, scope: Hashable, batched_tensor: Array, batch_index: Array, own_id: int, timeout_micros: int
-    ) -> Array:
+    def end(self, waiter: Waiter, error: BatchloomError | None) -> None:
+        """Does nothing to a waiter that has ended."""
+        if self._timed.pop(waiter.timer, None) is None:
+            return
+        self._charge(-waiter.nbytes)
+        for key in waiter.wants:
+            del self._waiters[key]
+        slices = [self._take(key) for key in waiter.wants if key in self._slices]
+        waiter.done(error or slices)
+
+    def unbatch(
+        self,
+        scope: Hashable,
+        batched: Slice,
+        batch_index: Array,
+        own_id: int,
+        timeout_micros: int,
+        now: int,
+        done: Done,
+    ) -> Waiter | None:
         """Hand out the slices that `batch_index` describes, if any, and wait for the caller's own."""
-        place = ("unbatch", scope)
-        rows = _rows_of(batched_tensor.shape, "batched_tensor")
+        place, (tensor, is_listed) = ("unbatch", scope), batched
+        rows = _rows_of(tensor.shape, "batched_tensor")
         self._check_fits(len(batch_index) * _ENTRY_BYTES if batch_index.ndim else 0)
         ranges = _ranges(batch_index, rows, "batched_tensor")
         if (place, own_id) in self._waiters:
@@ -106,16 +147,27 @@ class Rendezvous:
         for request_id in ranges:
             if (place, request_id) in self._slices:
                 raise BatchloomError(StatusCode.ALREADY_EXISTS, f"the slice for id {request_id} is already waiting")
-        slices = {(place, request_id): batched_tensor[start:end] for request_id, (start, end) in ranges.items()}
+        slices = {(place, id): Slice(tensor[start:end], is_listed) for id, (start, end) in ranges.items()}
         problem = f"the slice for id {own_id} did not arrive within timeout_micros={timeout_micros}"
-        (own,) = await self._exchange(slices, {(place, own_id): None}, timeout_micros, problem)
-        return own
 
-    async def unbatch_grad(
-        self, scope: Hashable, input_shape: Shape, batch_index: Array, grad: Array, own_id: int, timeout_micros: int
-    ) -> Array:
+        def take_own(found: Sequence[Slice] | BatchloomError) -> None:
+            done(found if isinstance(found, BatchloomError) else found[0])
+
+        return self._exchange(slices, {(place, own_id): None}, now + timeout_micros * 1000, problem, take_own)
+
+    def unbatch_grad(
+        self,
+        scope: Hashable,
+        input_shape: Shape,
+        given: Slice,
+        batch_index: Array,
+        own_id: int,
+        timeout_micros: int,
+        now: int,
+        done: Done,
+    ) -> Waiter | None:
         """Hand in a gradient. The leader, who is whoever has index rows, waits for all of its batch's."""
-        place = ("grad", scope)
+        place, grad = ("grad", scope), given.array
         rows = _rows_of(input_shape, "original_input")
         _rows_of(grad.shape, "grad")
         self._check_fits(len(batch_index) * _ENTRY_BYTES if batch_index.ndim else 0)
@@ -134,13 +186,21 @@ class Rendezvous:
                 raise invalid(f"another leader is already waiting for the gradient of id {request_id}")
             wants[key] = (grad.dtype, (end - start, *grad.shape[1:]))
             if request_id == own_id or key in self._slices:
-                _check_shape(request_id, grad if request_id == own_id else self._slices[key].array, wants[key])
+                _check_shape(request_id, grad if request_id == own_id else self._slices[key].slice.array, wants[key])
         self._check_output(sum(end - start for start, end in ranges.values()) * grad[:1].nbytes)
 
+        def join(found: Sequence[Slice] | BatchloomError) -> None:
+            if isinstance(found, BatchloomError):
+                return done(found)
+            grads = [each.array for each in found]
+            try:
+                self._check_output(sum(map(memory_bytes, grads)))
+            except BatchloomError as error:
+                return done(error.copy())
+            done(Slice(np.concatenate(grads) if grads else grad[:0], given.is_listed))
+
         problem = f"the batch's gradients did not all arrive within grad_timeout_micros={timeout_micros}"
-        grads = await self._exchange({(place, own_id): grad}, wants, timeout_micros, problem)
-        self._check_output(sum(map(memory_bytes, grads)))
-        return np.concatenate(grads) if grads else grad[:0]
+        return self._exchange({(place, own_id): given}, wants, now + timeout_micros * 1000, problem, join)
 
     def _check_output(self, nbytes: int) -> None:
         if nbytes > self._max_output_bytes:
@@ -150,79 +210,60 @@ class Rendezvous:
         if nbytes > self._budget.max_bytes // 2:
             raise too_large("the rendezvous", nbytes, self._budget.max_bytes // 2, "half of --max-queued-bytes")
 
-    async def _exchange(
-        self, slices: Mapping[_Key, Array], wants: dict[_Key, _Expected | None], timeout_micros: int, problem: str
-    ) -> Sequence[Array]:
-        """Leave `slices`, then wait for and take `wants`. If there is no room, nothing changes."""
-        sizes = {key: memory_bytes(array) + _ENTRY_BYTES for key, array in slices.items()}
+    def _exchange(
+        self,
+        slices: Mapping[_Key, Slice],
+        wants: dict[_Key, _Expected | None],
+        expires: int,
+        problem: str,
+        done: Callable[[Sequence[Slice] | BatchloomError], None],
+    ) -> Waiter | None:
+        """Leave `slices`, then wait for and take `wants`."""
+        sizes = {key: memory_bytes(each.array) + _ENTRY_BYTES for key, each in slices.items()}
         absent = [key for key in wants if key not in self._slices and key not in slices]
         waiter_bytes = len(absent) * _ENTRY_BYTES
         needed = sum(sizes.values()) + waiter_bytes
         self._check_fits(needed)
         budget = self._budget
         if needed and needed > min(budget.max_bytes // 2 - self.held_bytes, budget.max_bytes - budget.held_bytes):
-            raise unavailable(
-                f"unclaimed slices and requests fill their share of --max-queued-bytes={budget.max_bytes}"
-            )
+            full = f"unclaimed slices and requests fill their share of --max-queued-bytes={budget.max_bytes}"
+            raise unavailable(full, budget.pushback_ms())
 
-        expires = self._clock.now() + timeout_micros * 1000
-        for key, array in slices.items():
-            # A view would keep the whole batch alive, uncounted, for the sake of one slice.
-            is_taken_now = len(slices) == 1 and key in wants and not absent
-            self._store(key, array if is_taken_now else array.copy(), sizes[key], expires)
+        for key, (array, is_listed) in slices.items():
+            # A view would keep the whole batch, or the message that it came in, alive and uncounted.
+            waiter = self._waiters.get(key)
+            is_taken_now = (key in wants and not absent) or (waiter is not None and waiter.missing == 1)
+            self._store(key, Slice(array if is_taken_now else array.copy(), is_listed), sizes[key], expires)
         if not absent:
-            return [self._take(key) for key in wants]
-
-        waiter = _Waiter(wants, len(absent), asyncio.get_running_loop().create_future(), problem)
+            done([self._take(key) for key in wants])
+            return None
+        waiter = Waiter(wants, len(absent), done, problem, waiter_bytes)
         self._waiters |= dict.fromkeys(wants, waiter)
-        timer = self._start_timer(waiter, expires)
+        waiter.timer = self._start_timer(waiter, expires)
         self._charge(waiter_bytes)
-        try:
-            error = await waiter.woken
-        finally:
-            self._charge(-waiter_bytes)
-            del self._timed[timer]
-            for key in wants:
-                del self._waiters[key]
-            arrays = [self._take(key) for key in wants if key in self._slices]
-        if error is not None:
-            raise error.copy()
-        return arrays
+        return waiter
 
     def _charge(self, nbytes: int) -> None:
         self.held_bytes += nbytes
         self._budget.held_bytes += nbytes
 
-    def _start_timer(self, entry: _Slice | _Waiter, expires: int) -> int:
+    def _start_timer(self, entry: _Stored | Waiter, expires: int) -> int:
         timer = next(self._timer_keys)
         self._timed[timer] = entry
         self._deadlines.add(expires, timer)
-        self._alarm.set(expires)
         return timer
 
-    def _store(self, key: _Key, array: Array, nbytes: int, expires: int) -> None:
-        stored = self._slices[key] = _Slice(key, array, nbytes, 0)
+    def _store(self, key: _Key, piece: Slice, nbytes: int, expires: int) -> None:
+        stored = self._slices[key] = _Stored(key, piece, nbytes, 0)
         stored.timer = self._start_timer(stored, expires)
         self._charge(nbytes)
         if waiter := self._waiters.get(key):
             waiter.missing -= 1
             if not waiter.missing:
-                self._wake(waiter, None)
+                self.end(waiter, None)
 
-    def _take(self, key: _Key) -> Array:
+    def _take(self, key: _Key) -> Slice:
         stored = self._slices.pop(key)
         del self._timed[stored.timer]
         self._charge(-stored.nbytes)
-        return stored.array
-
-    def _wake(self, waiter: _Waiter, error: BatchloomError | None) -> None:
-        if not waiter.woken.done():
-            waiter.woken.set_result(error)
-
-    def _expire(self) -> None:
-        for entry in self._deadlines.due(self._clock.now()):
-            if isinstance(entry, _Waiter):
-                self._wake(entry, expired(entry.timeout_message))
-            elif entry.key not in self._waiters:  # A slice that is awaited goes when its waiter does.
-                self._take(entry.key)
-        self._alarm.set(self._deadlines.earliest())
+        return stored.slice

@@ -53,10 +53,13 @@ class SharedRows:
         self._rows_each = shape[0] // len(offsets)
         self._row_bytes = dtype.itemsize * math.prod(shape[1:])
 
+    def reshape(self, shape: Shape, /) -> "SharedRows":
+        return SharedRows(self._region, self._field, self._offsets, self.dtype, shape)
+
     def read_into(self, out: Array, first_row: int) -> None:
         (first, row), whole = divmod(first_row, self._rows_each), len(out) // self._rows_each
         filled = 0
-        if whole > 1 and not row:
+        if whole > 1 and not row and kernels.is_loaded():  # An op that needs no kernel does not wait for them.
             offsets = self._offsets[first : first + whole]
             filled = self._region.read_parts(out[: whole * self._rows_each], offsets) * self._rows_each
         self._read_each(out, first_row, filled)
@@ -70,5 +73,5 @@ class SharedRows:
 
     def copy(self) -> Array:
         out = np.empty(self.shape, self.dtype)
-        self._read_each(out, 0, 0)  # This is on the loop, and the kernels may still be compiling.
+        self.read_into(out, 0)
         return out

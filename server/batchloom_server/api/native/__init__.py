@@ -1,0 +1,1 @@
+"""batchloom.v1.Batchloom."""

@@ -1,0 +1,204 @@
+"""Turns the unary calls of one turn into packs, and answers into replies, whatever the protocol.
+
+A client's requests mostly differ only in their elements. So once one has been read, a stencil remembers the bytes
+around its elements, and others that have the same bytes there are packed together without being parsed.
+"""
+
+import abc
+import asyncio
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from batchloom_proto.errors import BatchloomError
+from batchloom_proto.tensors import DType, Shape
+from batchloom_server.api.calls import Call
+from batchloom_server.api.messages import Holes, Lifted, M, read_in_place
+from batchloom_server.engine.core import Engine
+from batchloom_server.engine.execution import as_status
+from batchloom_server.engine.requests import Answer, Ask, Pack
+from batchloom_server.ops.base import Input
+
+ECHO = "\0echo"
+"""The name under which a reader claims the text that a reply repeats."""
+
+_MAX_STENCILS = 8192
+_MAX_LAYOUTS = 4  # For messages of one length.
+_MAX_LITERAL_BYTES = 2048
+_PACK_BYTES = 2 * 2**20
+_WATCH_SECONDS = 0.01
+
+Replier = Callable[[Answer, Sequence[bytes]], Sequence[bytes]]
+"""A reply for each request of an answer, given what each is to echo. May raise BatchloomError."""
+
+
+class Reading(NamedTuple):
+    ask: Ask
+    inputs: Mapping[str, Input]
+    replier: Replier
+    timeout: int | None = None
+    """One that the message itself gives, in nanoseconds."""
+    echo: bytes = b""
+
+
+@dataclass(slots=True, eq=False)
+class _Stencil:
+    reading: Reading
+    """Without inputs."""
+    inputs: Sequence[tuple[str, DType, Shape, int, int]]
+    """Each with its start and end in the message."""
+    echo: slice | None
+
+
+@dataclass(slots=True)
+class _Layout:
+    holes: list[tuple[int, int]]
+    literals: Callable[[bytes], object]
+    """Gives the bytes around the holes."""
+    stencils: dict[object, _Stencil] = field(default_factory=dict)
+
+
+class Watcher:
+    """Listens for the cancellation of calls that have waited a while. For most it would cost more than they do."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._recent: list[Callable[[], None]] = []
+
+    def soon(self, watch: Callable[[], None]) -> None:
+        if not self._recent:
+            self._loop.call_later(_WATCH_SECONDS, self._watch)
+        self._recent.append(watch)
+
+    def _watch(self) -> None:
+        recent, self._recent = self._recent, []
+        for watch in recent:
+            watch()
+
+
+class UnaryAdapter(abc.ABC, Generic[M]):
+    kind: type[M]
+    holes: Holes
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._watcher = Watcher()
+        self._layouts: dict[int, list[_Layout]] = {}
+        """By message length."""
+        self._stencil_count = 0
+        self._generation = engine.generation
+
+    @abc.abstractmethod
+    def read(self, request: M, lifted: Lifted) -> Reading:
+        """Raises BatchloomError. An input that is read in place is claimed under its own name."""
+
+    @abc.abstractmethod
+    def identify(self, raw: bytes) -> tuple[str, bytes]:
+        """The op and the echo of a request that could not be read, as far as it has them."""
+
+    def fail(self, call: Call, error: BatchloomError, echo: bytes) -> None:
+        call.fail(error)
+
+    def handle(self, calls: Sequence[Call]) -> None:
+        if self._generation != self.engine.generation or self._stencil_count > _MAX_STENCILS:
+            self._layouts, self._stencil_count, self._generation = {}, 0, self.engine.generation
+        layouts = self._layouts
+        groups: dict[_Stencil, list[Call]] = {}
+        for call in calls:
+            raw = call.message
+            for layout in layouts.get(len(raw), ()):
+                stencil = layout.stencils.get(layout.literals(raw))
+                if stencil and (not stencil.echo or raw[stencil.echo].isascii()):
+                    if stencil in groups:
+                        groups[stencil].append(call)
+                    else:
+                        groups[stencil] = [call]
+                    break
+            else:
+                self._read_one(call)
+        for stencil, alike in groups.items():
+            most = max(_PACK_BYTES // len(alike[0].message), 1)
+            for start in range(0, len(alike), most):
+                self._read_alike(stencil, alike[start : start + most])
+
+    def _read_one(self, call: Call) -> None:
+        raw, call.message = call.message, b""
+        try:
+            reading, lifted = read_in_place(self.kind, raw, self.holes, 1, self.read)
+        except Exception as failure:
+            error, (op_name, echo) = as_status(failure, self.kind.DESCRIPTOR.name), self.identify(raw)
+            self.engine.count_refusal(op_name, error)
+            return self.fail(call, error, echo)
+        if lifted.claimed:
+            self._remember(reading, lifted)
+        self._submit(reading, reading.inputs, [call], [reading.echo])
+
+    def _remember(self, reading: Reading, lifted: Lifted) -> None:
+        raw, spans = lifted.raw, lifted.claimed
+        if not all(name in spans and not x.dtype.hasobject for name, x in reading.inputs.items()):
+            return
+        holes = sorted(spans[name] for name in (*reading.inputs, ECHO) if name in spans)
+        if len(raw) - sum(end - start for start, end in holes) > _MAX_LITERAL_BYTES:
+            return
+        layouts = self._layouts.setdefault(len(raw), [])
+        layout = next((each for each in layouts if each.holes == holes), None)
+        if layout is None:
+            edges = [0, *(edge for hole in holes for edge in hole), len(raw)]
+            layout = _Layout(holes, operator.itemgetter(*map(slice, edges[::2], edges[1::2])))
+            layouts[:] = [layout, *layouts[: _MAX_LAYOUTS - 1]]
+        inputs = [(name, x.dtype, x.shape, *spans[name]) for name, x in reading.inputs.items()]
+        echo = slice(*spans[ECHO]) if ECHO in spans else None
+        layout.stencils[layout.literals(raw)] = _Stencil(reading._replace(inputs={}), inputs, echo)
+        self._stencil_count += 1
+
+    def _read_alike(self, stencil: _Stencil, calls: list[Call]) -> None:
+        messages = [call.message for call in calls]
+        for call in calls:
+            call.message = b""
+        inputs: dict[str, Input] = {}
+        if len(calls) == 1:
+            for name, dtype, shape, start, _ in stencil.inputs:
+                inputs[name] = np.ndarray(shape, dtype, messages[0], start)
+        else:
+            views = [memoryview(raw) for raw in messages]
+            for name, dtype, shape, start, end in stencil.inputs:
+                elements = b"".join([view[start:end] for view in views])
+                inputs[name] = np.ndarray((len(calls), *shape), dtype, elements)
+        echoes = [raw[stencil.echo] for raw in messages] if stencil.echo else [stencil.reading.echo] * len(calls)
+        self._submit(stencil.reading, inputs, calls, echoes)
+
+    def _submit(self, reading: Reading, inputs: Mapping[str, Input], calls: list[Call], echoes: list[bytes]) -> None:
+        timeouts = [call.timeout for call in calls]
+        if (own := reading.timeout) is not None:
+            timeouts = [own if timeout is None else min(timeout, own) for timeout in timeouts]
+        elif timeouts.count(None) == len(calls):
+            timeouts = []
+        pack = Pack(reading.ask, inputs, calls, timeouts, self._deliver, (reading.replier, calls, echoes))
+        self.engine.submit(pack)
+        if pack.holders:
+            self._watcher.soon(functools.partial(self._watch, pack))
+
+    def _watch(self, pack: Pack) -> None:
+        for position, call in enumerate(pack.context[1] if pack.holders else ()):
+            call.watch(functools.partial(self.engine.cancel, pack, position))
+
+    def _deliver(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            replier, calls, echoes = answer.pack.context
+            if answer.count != len(calls):
+                own = slice(answer.first, answer.first + answer.count)
+                calls, echoes = calls[own], echoes[own]
+            error = answer.error
+            if error is None:
+                try:
+                    for call, reply in zip(calls, replier(answer, echoes)):
+                        call.reply(reply)
+                    continue
+                except Exception as failure:
+                    error = as_status(failure, "writing a reply")
+            for call, echo in zip(calls, echoes):
+                self.fail(call, error, echo)

@@ -1,0 +1,110 @@
+"""A batch's cost as a function of its rows and their lengths, fitted to measurements."""
+
+import bisect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+SIZES = sorted({size for power in range(31) for size in (2**power, 3 * 2**power)})
+"""1, 2, 3, 4, 6, 8, 12 and so on. Each is a rung, which also stands for the sizes between it and the one below."""
+_SIZES = np.array(SIZES)
+_RIDGE = 1e-4
+_MATTERS = 1.25
+_OUTLIER = 0.25  # A measurement this far from the curve, as a logarithm, counts half.
+
+
+def rung_of(rows: int) -> int:
+    return bisect.bisect_left(SIZES, rows)
+
+
+def _terms(rows: Any, longest: Any, total: Any) -> tuple[Any, ...]:
+    """What a function may spend time on: the call, each row, its content, its padding, attention, and spilt caches."""
+    padded = rows * longest
+    return 1.0, rows, rows * rows, longest, total, padded, padded * longest, padded * padded
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Curve:
+    weights: list[float]
+    steps: Floats
+    """A factor for each rung, since real functions have steps that no smooth curve follows."""
+    cut_off: float
+    """The length past which a row costs no more, as when a tokenizer truncates."""
+    usual_length: int = 0
+    minds_length: bool = False
+    """Whether the lengths that have been seen make enough difference to sort by."""
+
+    def smooth(self, rows: Any, longest: Any, total: Any) -> Any:
+        """Takes numbers or arrays, with lengths that are already cut off."""
+        return sum([weight * term for weight, term in zip(self.weights, _terms(rows, longest, total)) if weight])
+
+    def cost(self, rows: int, longest: int, total: int) -> float:
+        capped = min(longest, self.cut_off)
+        return float(self.smooth(rows, capped, min(total, rows * capped)) * self.steps[rung_of(rows)])
+
+    def costs(self, rows: Any, longest: Any, total: Any) -> Floats:
+        capped = np.minimum(longest, self.cut_off)
+        smooth = self.smooth(rows, capped, np.minimum(total, rows * capped))
+        return np.asarray(smooth * self.steps[_SIZES.searchsorted(rows)])
+
+
+def _non_negative(terms: Floats, trust: Floats) -> Floats:
+    """The weights, none below zero, that bring each row of `terms` closest to 1."""
+    scaled = terms * trust[:, None]
+    gram, target = scaled.T @ terms, scaled.sum(axis=0)
+    used = np.flatnonzero(target)
+    gram[used, used] *= 1 + _RIDGE
+    while True:
+        solved = np.linalg.solve(gram[used][:, used], target[used])
+        if solved.min() >= 0:
+            weights = np.zeros(len(target))
+            weights[used] = solved
+            return weights
+        used = np.delete(used, (solved * target[used]).argmin())
+
+
+def _regress(samples: Floats, cut_off: float) -> tuple[Floats, Floats]:
+    """The terms' weights, and the logarithm of each sample's cost over the cost that they give."""
+    rows, longest, total, cost = samples.T
+    longest = np.minimum(longest, cut_off)
+    terms = np.stack(np.broadcast_arrays(*_terms(rows, longest, np.minimum(total, rows * longest))), 1) / cost[:, None]
+    scale = np.maximum(terms.max(axis=0), 1e-300)
+    terms /= scale
+    trust = np.ones(len(cost))
+    for _ in range(3):
+        weights = _non_negative(terms, trust)
+        errors = -np.log(np.maximum(terms @ weights, 1e-9))
+        trust = 1 / (1 + (errors / _OUTLIER) ** 2)
+    weights /= scale
+    weights[0] = max(weights[0], 1.0)  # Nothing is free, not even an empty string.
+    return weights, errors
+
+
+def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[float]) -> Curve:
+    """From samples of (rows, longest, total, cost), with whichever of `cut_offs` suits them, the first if in doubt."""
+    samples = np.array([sample for own in by_rung.values() for sample in own], np.float64)
+    fits = [_regress(samples, cut_off) for cut_off in cut_offs]
+    misfits = [np.log1p((errors / _OUTLIER) ** 2).sum() + (0.5 if i else 0) for i, (_, errors) in enumerate(fits)]
+    best = int(np.argmin(misfits))
+    weights, errors = fits[best]
+
+    remaining, middles, spread = errors.tolist(), {}, []
+    for rung, own in by_rung.items():
+        ordered = sorted(remaining[: len(own)])
+        del remaining[: len(own)]
+        middles[rung] = ordered[(len(own) - 1) // 2]  # The lower median, since delays only ever add.
+        spread += [abs(error - middles[rung]) for error in ordered] if len(own) > 2 else []
+    noise = 2.5 * sorted(spread)[len(spread) // 2] if spread else 0.1
+    steps = np.zeros(len(SIZES))
+    for rung, middle in middles.items():
+        # Only what stands out from the noise is a step.
+        steps[rung] = middle * middle**2 / (middle**2 + 2 * noise**2 / len(by_rung[rung]) + 1e-12)
+    steps[max(middles) :] = steps[max(middles)]
+    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best])
+    rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
+    minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)
+    return replace(curve, usual_length=int(samples[:, 2].sum() / samples[:, 0].sum()), minds_length=minds_length)

@@ -1,0 +1,90 @@
+"""Fits batches to their members' deadlines. Times are in nanoseconds."""
+
+from batchloom_server.batching.costs import Costs
+from batchloom_server.batching.lanes import Backlog
+from batchloom_server.batching.queues import Departure, Item, Queue, T
+
+_MIN_MARGIN = 2_000_000
+_MAX_MARGIN = 250_000_000
+_SAFETY = 1.15  # A batch may cost this much more than was predicted.
+_NEARLY_FREE = 1.1
+_NEVER = 2**63
+
+
+def leave_by(costs: Costs, arrived: int, deadline: int) -> int:
+    """When a batch that is waiting to fill must leave for this member's sake."""
+    allowed = deadline - arrived
+    if not costs.batches:
+        return arrived + allowed // 2
+    # Twice the cost, since a batch may have to wait for another. The margin is for the journeys here and back.
+    return deadline - 2 * costs.peak - min(max(allowed // 5, _MIN_MARGIN), _MAX_MARGIN)
+
+
+def is_hopeless(item: Item, rows: int, queue: Queue, costs: Costs, now: int) -> bool:
+    """Whether `rows` of `item` would be late even if every worker began on them now."""
+    if item.deadline is None:
+        return False
+    rounds = 1 if rows <= item.limit else -(-rows // (item.limit * queue.workers()))
+    left = item.deadline - now
+    return left < rounds * costs.peak and left < rounds * costs.least(item.length if queue.self_sizing else 0, now)
+
+
+def _budget(item: Item, now: int) -> float:
+    """The most that a batch may be predicted to cost if `item` is to be safe in it."""
+    if item.deadline is None:
+        return _NEVER
+    margin = min(max((item.deadline - item.arrived) // 20, _MIN_MARGIN), _MAX_MARGIN)
+    return (item.deadline - now - margin) / _SAFETY
+
+
+def shape(batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
+    """Cut `batch` to what its members can wait for, or return items to give up on, after which it is chosen anew."""
+    queue, costs, items = batch.queue, batch.costs, batch.items
+    soonest = min([item.deadline for item in items if item.deadline is not None], default=_NEVER)
+    rows = sum(batch.sizes)
+    if soonest - now > 4 * max(costs.peak, rows * costs.row_cost) + _MIN_MARGIN or queue.in_order:
+        return []
+    hopeless = [
+        item for item, start in zip(items, batch.starts) if is_hopeless(item, item.rows - start, queue, costs, now)
+    ]
+    if hopeless:
+        return hopeless
+    budgets = [_budget(item, now) for item in items]
+    whole = costs.predict(rows, *batch.lengths())
+    if not whole or whole <= min(budgets):
+        return []
+
+    by_urgency = sorted(range(len(items)), key=budgets.__getitem__)
+    kept, pace = _affordable(batch, budgets, by_urgency)
+    # Under overload, the oldest items have the least time left. Small batches made for their sake would slow the
+    # workers down, and make everyone else as late as they are.
+    arrived, deadline = backlog.newest
+    if deadline is not None and 2 * backlog.rows * pace > (deadline - now) * queue.workers():
+        overtaken = [
+            item
+            for item, budget in [(items[index], budgets[index]) for index in by_urgency]
+            if item.deadline is not None
+            and budget < whole
+            and item.deadline - now < 0.9 * (deadline - now)
+            and 2 * (item.deadline - item.arrived) > deadline - arrived  # A caller in a special hurry is spared.
+        ]
+        if overtaken:
+            return overtaken[: 1 + len(items) // 4]
+    batch.keep(kept)
+    return []
+
+
+def _affordable(batch: Departure[T], budgets: list[float], by_urgency: list[int]) -> tuple[list[int], float]:
+    """The first item and as many others as can go with it, the most urgent first, and what a row then costs."""
+    lengths = [item.length if batch.queue.self_sizing else 0 for item in batch.items]
+    rows, longest, total = batch.sizes[0], lengths[0], batch.sizes[0] * lengths[0]
+    cost = alone = batch.costs.predict(rows, longest, total)
+    kept, budget = [0], budgets[0]
+    for index in by_urgency:
+        size, length = batch.sizes[index], lengths[index]
+        grown = batch.costs.predict(rows + size, max(longest, length), total + size * length)
+        if index and grown <= max(min(budget, budgets[index]), _NEARLY_FREE * alone):
+            kept.append(index)
+            rows, longest, total = rows + size, max(longest, length), total + size * length
+            cost, budget = grown, min(budget, budgets[index])
+    return sorted(kept), cost / rows

@@ -1,0 +1,190 @@
+"""Chooses the members and size of a self-sizing queue's batches.
+
+The item whose turn it is always goes, so none starves. It goes with the rows, next to it in order of length, that give
+the greatest speed-up: what they would cost one at a time, over what they cost together.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchloom_server.batching.costs import Costs
+from batchloom_server.batching.curve import SIZES, Curve, rung_of
+from batchloom_server.batching.lanes import Lane
+from batchloom_server.batching.queues import Departure, Reason, T
+
+_FIRST_SIZE = 8
+_TOLERANCE = 0.02  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
+_OPTIMISM = (1.3, 1.1)  # The benefit of the doubt for a size that has been measured never, or once.
+_WINDOW = 256  # How many items are searched for rows of similar length.
+_TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
+_TRIAL_GAP = 16  # In batches.
+_WORTH_SHARING = 0.8
+_WORTH_A_PAUSE = 1.02
+
+
+@dataclass(frozen=True, slots=True)
+class _Options:
+    """The best batch of each of several sizes, smallest first."""
+
+    sizes: list[int]
+    costs: list[float]
+    speedups: list[float]
+
+
+def _first_good(speedups: list[float]) -> int:
+    enough = max(speedups) * (1 - _TOLERANCE)
+    return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
+
+
+def _sizes_up_to(most: int) -> list[int]:
+    return [*SIZES[: rung_of(most)], most]
+
+
+@functools.lru_cache(256)
+def _alike(curve: Curve, length: int, most: int) -> _Options:
+    """For rows that are all of one length."""
+    sizes = _sizes_up_to(most)
+    costs = [curve.cost(size, length, size * length) for size in sizes]
+    return _Options(sizes, costs, [size * costs[0] / cost for size, cost in zip(sizes, costs)])
+
+
+def _windows(curve: Curve, lengths: NDArray[np.int64], first: int, most: int) -> tuple[_Options, list[int]]:
+    """Among the runs of sorted `lengths` that hold row `first`, the best of each size, and where those begin."""
+    sizes = np.array(_sizes_up_to(min(most, len(lengths))))
+    # Each line of these tables is a size, and each column a place for the run, starting furthest to the right.
+    begins = np.clip(first - np.arange(sizes[-1]), np.maximum(first + 1 - sizes, 0)[:, None], None)
+    begins = np.minimum(begins, len(lengths) - sizes[:, None])
+    ends = begins + sizes[:, None]
+    totals = np.concatenate([[0], np.minimum(lengths, curve.cut_off).cumsum()])
+    alone = np.concatenate([[0], curve.costs(1, lengths, lengths).cumsum()])
+    costs = curve.costs(sizes[:, None], lengths[ends - 1], totals[ends] - totals[begins])
+    speedups = (alone[ends] - alone[begins]) / costs
+    best = np.arange(len(sizes)), speedups.round(6).argmax(axis=1)
+    return _Options(sizes.tolist(), costs[best].tolist(), speedups[best].tolist()), begins[best].tolist()
+
+
+def _pick(options: _Options, costs: Costs) -> int:
+    """The best option, or now and then another, since only a measurement can show that it has become better."""
+    if len(options.sizes) == 1:
+        return 0
+    rungs = [costs.rungs.get(rung_of(size)) for size in options.sizes]
+    counts = [len(rung.samples) if rung else 0 for rung in rungs]
+    best = _first_good([gain * _OPTIMISM[n] if n < 2 else gain for gain, n in zip(options.speedups, counts)])
+    if costs.batches - costs.last_trial < _TRIAL_GAP:
+        return best
+    top = max(options.speedups)
+    losses = [costs.level * cost * (1.05 - gain / top) for cost, gain in zip(options.costs, options.speedups)]
+    ages = [costs.batches - (rung.last_batch if rung else 0) for rung in rungs]
+    trial = max(range(len(ages)), key=lambda index: (index != best) * ages[index] / losses[index])
+    # Savings are capped, or a long quiet spell would be followed by a long spell of trials.
+    earned = _TRIAL_SHARE * costs.spent
+    costs.trials_paid = max(costs.trials_paid, earned - losses[trial] - 4 * costs.peak)
+    if costs.trials_paid + losses[trial] > earned:
+        costs.last_trial += _TRIAL_GAP // 4
+        return best
+    costs.trials_paid += losses[trial]
+    costs.last_trial = costs.batches
+    return trial
+
+
+def _ceiling(lane: Lane[T], curve: Curve, first: T, coming: int = 0) -> int:
+    """The largest size to consider: not far past what has been measured, and not so large as to idle other workers."""
+    queue = lane.backlog.queue
+    most = min(first.limit, max(2 * SIZES[max(lane.costs.rungs)], _FIRST_SIZE))
+    workers, waiting = queue.workers(), lane.backlog.rows + coming
+    share = -(-(waiting + queue.running_rows) // workers)
+    if share < min(most, waiting):
+        part, whole = (curve.cost(rows, first.length, rows * first.length) for rows in (share, min(most, waiting)))
+        if part < _WORTH_SHARING * whole:
+            return share
+    return most
+
+
+def choose(lane: Lane[T], most: int) -> Departure[T]:
+    """A batch of at most `most` rows, unless its first item is larger and cannot be split."""
+    first, curve, queue = lane.first(), lane.costs.curve(), lane.backlog.queue
+    if curve is None:
+        target = size = min(most, _FIRST_SIZE)
+        offers = _in_turn(lane, size)
+    else:
+        most = min(most, _ceiling(lane, curve, first))
+        length = first.length if curve.minds_length else curve.usual_length
+        plenty = _alike(curve, length, most)
+        target = plenty.sizes[_first_good(plenty.speedups)]
+        others = lane.in_turn(min(_WINDOW, 64 * target)) if curve.minds_length else []
+        if any(item.length != length for item in others):
+            size, offers = _by_length(lane, curve, others, most)
+        else:
+            options = _alike(curve, length, min(most, lane.rows))
+            size = options.sizes[_pick(options, lane.costs)]
+            offers = _in_turn(lane, size)
+
+    batch: Departure[T] = lane.departure(Reason.TIMEOUT, [], [], [])
+    room = size
+    for item, rows in offers:
+        start = item.place[item]
+        if rows < item.rows - start and not (queue.can_split and item.rows > size):
+            # An item that one batch can hold is not worth splitting and putting together again.
+            if batch.items:
+                continue
+            rows = min(item.rows - start, item.limit)
+        if batch.items and (rows > room or item.limit < size):
+            continue
+        room -= rows
+        batch.items.append(item)
+        batch.starts.append(start)
+        batch.sizes.append(rows)
+    batch.target_size = target
+    if size - room >= target:
+        batch.reason = Reason.FULL
+    return batch
+
+
+def _in_turn(lane: Lane[T], size: int) -> list[tuple[T, int]]:
+    """The next `size` rows, as items and how many rows each gives."""
+    offers = []
+    for item in lane.in_turn(size):
+        rows = item.rows - item.place[item]
+        if rows >= size:
+            return [*offers, (item, size)]
+        offers.append((item, rows))
+        size -= rows
+    return offers
+
+
+def _by_length(lane: Lane[T], curve: Curve, items: list[T], most: int) -> tuple[int, list[tuple[T, int]]]:
+    """The best size for `items[0]` to go in, and its companions in turn order."""
+    lengths = np.array([item.length for item in items])
+    # The sort is stable, so among rows of one length those whose turn is sooner come first.
+    order = lengths.argsort(kind="stable")
+    owners = order.repeat(np.minimum([item.rows - item.place[item] for item in items], most)[order])
+    first = int(owners.argmin())
+    near = owners[max(first + 1 - most, 0) : first + most]
+    options, begins = _windows(curve, lengths[near], min(first, most - 1), most)
+    index = _pick(options, lane.costs)
+    size = options.sizes[index]
+    given = np.bincount(near[begins[index] : begins[index] + size]).tolist()
+    return size, [(item, rows) for item, rows in zip(items, given) if rows]
+
+
+def is_worth_a_pause(lane: Lane[T], now: int) -> bool:
+    """Whether to wait for callers that were just answered and are about to come back."""
+    returns, curve, first = lane.backlog.queue.returns, lane.costs.curve(), lane.first()
+    coming, waiting = returns.expected(now), lane.backlog.rows
+    if not coming or curve is None:
+        return False
+    if first.deadline is not None and first.deadline < returns.until + 4 * lane.costs.peak:
+        return False
+    everyone = min(waiting + coming, _ceiling(lane, curve, first, coming))
+    # Without pauses the callers settle into two groups, so half of them is what the pause has to beat.
+    without = max(waiting, (waiting + coming) // 2)
+    if without >= everyone:
+        return False
+    length = first.length if curve.minds_length else curve.usual_length
+    paused = _alike(curve, length, everyone)
+    cost = paused.costs[-1] * lane.costs.level
+    gain = paused.speedups[-1] * cost / (cost + returns.still_to_wait(now))
+    return gain > _WORTH_A_PAUSE * max(_alike(curve, length, without).speedups)
