@@ -151,7 +151,7 @@ async def test_tampering_with_a_queued_request_harms_only_that_request(tmp_path)
 
         neighbour = await server.client.segment_max(-data, ids)
         assert_segment_max(neighbour, -data, ids)
-        assert neighbour.receipts[0].size == 12
+        assert neighbour.receipts[0].reason == "full"  # So it left with both of them.
         assert "past the end" in (await truncator.read()).replies[0].error.message
         output = tensors.decode((await rewriter.read()).replies[0].outputs["output"], "output")
         assert output.tolist() == data.reshape(2, 2, 3).max(1).tolist()  # By the ids that were validated.
