@@ -130,7 +130,7 @@ class Simulation:
         lengths = [item.length for item, size in zip(batch.items, batch.sizes) for _ in range(size)]
         cost = self.curve(lengths) * self.rng.lognormvariate(0, self.noise) + self.cold(len(lengths))
         if self.rng.random() < self.noise / 5:  # Something else took the core.
-            cost *= 3
+            cost += min(2 * cost, 40)
         self.batches.append((self.now, batch))
 
         def finish():

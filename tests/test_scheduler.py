@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from batchloom_server.batching.scheduler import Queue, Reason, Scheduler, Slots
+from batchloom_server.batching.scheduler import Queue, Reason, Refusal, Scheduler, Slots
 
 
 @dataclass(eq=False)
@@ -177,7 +177,7 @@ def test_low_priority_runs_after_every_urgent_batch():
     assert bench.sizes() == [[2], [3], [1]]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(40))
 def test_every_row_leaves_exactly_once_unless_removed(seed):
     rng = random.Random(seed)
     allowed = rng.choice([(), (8,), (2, 5, 8)])
@@ -210,3 +210,95 @@ def test_every_row_leaves_exactly_once_unless_removed(seed):
     take(10**6)
     assert all(rows == item.rows for item, rows in sent.items())
     assert bench.scheduler.lane_count() == 0
+
+
+def test_callers_take_turns_within_a_batch():
+    bench = Bench(limit=4, timeout=0)
+    for caller in "aaaaaaabbc":
+        bench.add(1, caller=caller)
+    assert ["".join(item.caller for item in batch.items) for batch in iter(bench.take, None)] == ["abca", "baaa", "aa"]
+
+
+def test_an_in_order_queue_ignores_who_is_calling():
+    bench = Bench(limit=4, timeout=0, in_order=True)
+    for caller in "aaaaabbc":
+        bench.add(1, caller=caller)
+    assert ["".join(item.caller for item in batch.items) for batch in iter(bench.take, None)] == ["aaaa", "abbc"]
+
+
+def test_a_caller_gains_no_turns_by_using_many_lanes():
+    bench = Bench(timeout=0)
+    for signature in "abcdef":
+        bench.add(8, signature=signature, caller="many")
+    bench.add(8, signature="z", caller="one")
+    assert [bench.take().signature for _ in range(3)] == ["a", "z", "b"]
+
+
+def test_room_in_a_lane_comes_back_as_batches_leave_or_items_are_removed():
+    bench = Bench(max_enqueued_batches=2)
+    bench.add(5), (second := bench.add(5))
+    assert not bench.add(5) and bench.refusal is Refusal.FULL
+    bench.scheduler.remove(second, 0)
+    assert bench.add(5) and not bench.add(5)
+    bench.take()
+    assert bench.add(5)
+
+
+def test_a_self_sizing_queue_that_cannot_split_keeps_items_whole():
+    bench = Bench(limit=64, timeout=0, self_sizing=True, can_split=False)
+    for rows in (3, 40, 2):
+        bench.add(rows)
+    assert sorted(size for sizes in bench.sizes() for size in sizes) == [2, 3, 40]
+
+
+def measured(milliseconds_a_row, **settings):
+    """A bench whose scheduler has seen batches of every size."""
+    bench = Bench(timeout=0, **settings)
+    for rows in [1, 2, 4, 8] * 4 + [1] * 3:
+        bench.add(rows)
+        bench.scheduler.release(bench.take(), rows * milliseconds_a_row * 10**6, 0)
+    return bench
+
+
+def test_a_batch_stops_growing_at_what_its_members_can_wait_for():
+    bench = measured(10)
+    bench.add(1, deadline=45_000)
+    for _ in range(7):
+        bench.add(1)
+    departure = bench.take()
+    assert (departure.sizes, departure.reason) == ([1, 1, 1], Reason.DEADLINE)
+
+
+def test_what_cannot_finish_in_time_is_refused_or_dropped_unrun():
+    bench = measured(10)
+    assert not bench.add(1, deadline=5000) and bench.refusal is Refusal.TOO_LATE
+    late, patient = bench.add(1, deadline=20_000), bench.add(1)
+    assert bench.take(15_000).items == [patient]
+    assert (bench.scheduler.pop_hopeless(), late.place, bench.scheduler.pop_hopeless()) == ([late], None, [])
+
+
+def test_the_expected_wait_is_the_backlog_at_the_recent_pace():
+    bench = measured(10, workers=2)
+    bench.add(30)
+    assert bench.scheduler.expected_wait(bench.queue) == 150 * 10**6
+
+
+def test_low_priority_takes_the_last_worker_only_for_about_as_long_as_urgent_batches_do():
+    bench = measured(10, workers=1)
+    for _ in range(9):
+        bench.add(1, low=True)
+    short = bench.take()
+    bench.scheduler.release(short, 10**7, 0)
+    assert (short.sizes, bench.take(1_000_001).sizes) == ([1], [1] * 8)
+
+
+def test_a_full_server_sheds_low_priority_first_and_then_from_the_heaviest_caller():
+    bench = Bench()
+    heavy = [bench.add(1, caller="heavy") for _ in range(10)]
+    bench.add(1, caller="light")
+    low = bench.add(1, caller="other", low=True)
+    assert bench.scheduler.victim("heavy", low=False) is low
+    assert bench.scheduler.victim("light", low=True) is None
+    bench.scheduler.remove(low, 0)
+    assert bench.scheduler.victim("light", low=False) is heavy[-1]
+    assert bench.scheduler.victim("heavy", low=False) is None

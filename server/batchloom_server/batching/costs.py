@@ -10,8 +10,10 @@ HAND_OFF = 150_000
 _SAMPLES_PER_RUNG = 16
 _STALE_BATCHES = 48
 _REFIT_AFTER = 400_000_000  # Of compute. A fit takes about a millisecond.
+_COLD = 1.5
 _LEVEL_GAIN = 0.15
 _UPHEAVAL = math.log(2)
+_SHORTEST_MEMORY = 2_000_000_000
 _REFUSALS_LAST = 2_000_000_000
 
 
@@ -20,6 +22,7 @@ class Rung:
     """The batches of about one size."""
 
     last_batch: int
+    measured: int = 0
     samples: list[tuple[int, int, int, float]] = field(default_factory=list)
 
 
@@ -39,7 +42,7 @@ class Costs:
         """Kept for the sizing policy: the time that it has lost to trying other sizes."""
         self.last_trial = 0
         self._curve: Curve | None = None
-        self._settled_level = 1.0
+        self._began = 0  # What had been spent when the oldest sample was taken.
         self._refit_at = 0
         self._fits = 0
         self._recent: dict[int, tuple[int, int, int, int]] = {}  # By doubling of length: a time and three costs.
@@ -53,17 +56,21 @@ class Costs:
         self._recent[longest.bit_length()] = now, second, third, compute
 
         rung = self.rungs.get(rung_of(rows))
-        if rung is None:  # A function's first call with a new shape is often far slower than the rest.
-            self.rungs[rung_of(rows)] = Rung(self.batches)
-            return
-        samples, cost = rung.samples, compute + HAND_OFF
-        if self.batches - rung.last_batch > _STALE_BATCHES:
-            del samples[:-1]
-        rung.last_batch = self.batches
-        if len(samples) < 3:
+        cost = compute + HAND_OFF
+        if rung is None:
+            rung = self.rungs[rung_of(rows)] = Rung(self.batches)
+            # A function's first call with a new shape is often far slower than the rest.
+            if self._curve is None or cost > _COLD * self.level * self._curve.cost(rows, longest, total):
+                return
+        samples = rung.samples
+        if rung.measured < 3:
             self._refit_at = 0
-        elif self._curve is not None:
+        elif self.batches - rung.last_batch > _STALE_BATCHES:
+            del samples[:-1]
+        elif len(samples) > 2 and self._curve is not None:
             self._follow(cost / self.level / self._curve.cost(rows, longest, total))
+        rung.last_batch = self.batches
+        rung.measured += 1
         samples.append((rows, longest, total, cost / self.level))
         del samples[:-_SAMPLES_PER_RUNG]
 
@@ -73,7 +80,7 @@ class Costs:
             by_rung = {index: rung.samples for index, rung in self.rungs.items() if rung.samples}
             if by_rung:
                 self._curve = fit(by_rung, self._cut_offs())
-                self._refit_at = self.spent + min(_REFIT_AFTER, self.spent // 4)
+                self._refit_at = self.spent + min(_REFIT_AFTER, (self.spent - self._began) // 4)
         return self._curve
 
     def predict(self, rows: int, longest: int, total: int) -> float:
@@ -96,17 +103,16 @@ class Costs:
 
     def _follow(self, surprise: float) -> None:
         self.level *= min(max(surprise, 0.5), 2.0) ** _LEVEL_GAIN
-        if abs(math.log(self.level / self._settled_level)) > _UPHEAVAL:
-            # So large a change may have moved the best size too. What is known stands until it is measured again.
-            self._settled_level = self.level
-            self.trials_paid = min(self.trials_paid, 0) - 4 * self.peak
+        if abs(math.log(self.level)) > _UPHEAVAL and self.spent - self._began > _SHORTEST_MEMORY:
+            # So large a change may have moved the best size too, so learning starts again.
+            self.rungs, self._curve, self.level, self._began = {}, None, 1.0, self.spent
 
     def _cut_offs(self) -> list[float]:
-        """The cut-off in use, and another to try against it."""
+        """The cut-off in use, and others to try against it."""
         current = self._curve.cut_off if self._curve else math.inf
         longest = max([sample[1] for rung in self.rungs.values() for sample in rung.samples])
         if not longest:
             return [current]
         self._fits += 1
-        others = [math.inf, min(current, longest) / 1.5, min(current * 1.5, longest / 1.2), longest / 4, longest / 16]
-        return [current, others[self._fits % len(others)]]
+        near = min(current, longest) * (0.8, 1.25, 0.6, 1.6)[self._fits % 4]
+        return [current, near if near < longest else math.inf, longest / 2 ** (1 + self._fits % 5)]

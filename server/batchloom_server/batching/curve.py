@@ -12,7 +12,8 @@ Floats = NDArray[np.float64]
 SIZES = sorted({size for power in range(31) for size in (2**power, 3 * 2**power)})
 """1, 2, 3, 4, 6, 8, 12 and so on. Each is a rung, which also stands for the sizes between it and the one below."""
 _SIZES = np.array(SIZES)
-_RIDGE = 1e-4
+# How little each of `_terms` is favoured where the samples cannot tell them apart. The guess errs towards batching.
+_RIDGE = np.array([1, 40, 4, 20, 20, 8, 2, 20, 20]) * 1e-4
 _MATTERS = 1.25
 _OUTLIER = 0.25  # A measurement this far from the curve, as a logarithm, counts half.
 
@@ -22,9 +23,10 @@ def rung_of(rows: int) -> int:
 
 
 def _terms(rows: Any, longest: Any, total: Any) -> tuple[Any, ...]:
-    """What a function may spend time on: the call, each row, its content, its padding, attention, and spilt caches."""
+    """What a function may spend time on: the call, a slower routine for more than one row, each row, its content, its
+    padding, attention, and spilt caches."""
     padded = rows * longest
-    return 1.0, rows, rows * rows, longest, total, padded, padded * longest, padded * padded
+    return 1.0, rows > 1, rows, rows * rows, longest, total, padded, padded * longest, padded * padded
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,7 +59,7 @@ def _non_negative(terms: Floats, trust: Floats) -> Floats:
     scaled = terms * trust[:, None]
     gram, target = scaled.T @ terms, scaled.sum(axis=0)
     used = np.flatnonzero(target)
-    gram[used, used] *= 1 + _RIDGE
+    gram[used, used] *= 1 + _RIDGE[used]
     while True:
         solved = np.linalg.solve(gram[used][:, used], target[used])
         if solved.min() >= 0:
@@ -99,11 +101,10 @@ def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[fl
         middles[rung] = ordered[(len(own) - 1) // 2]  # The lower median, since delays only ever add.
         spread += [abs(error - middles[rung]) for error in ordered] if len(own) > 2 else []
     noise = 2.5 * sorted(spread)[len(spread) // 2] if spread else 0.1
-    steps = np.zeros(len(SIZES))
-    for rung, middle in middles.items():
-        # Only what stands out from the noise is a step.
-        steps[rung] = middle * middle**2 / (middle**2 + 2 * noise**2 / len(by_rung[rung]) + 1e-12)
-    steps[max(middles) :] = steps[max(middles)]
+    rungs = sorted(middles)
+    # Only what stands out from the noise is a step.
+    seen = [middles[i] ** 3 / (middles[i] ** 2 + 2 * noise**2 / len(by_rung[i]) + 1e-12) for i in rungs]
+    steps = np.interp(np.arange(len(SIZES)), rungs, seen)
     curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best])
     rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
     minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)

@@ -5,6 +5,7 @@ the greatest speed-up: what they would cost one at a time, over what they cost t
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +18,11 @@ from batchloom_server.batching.queues import Departure, Reason, T
 
 _FIRST_SIZE = 8
 _TOLERANCE = 0.02  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
-_OPTIMISM = (1.3, 1.1)  # The benefit of the doubt for a size that has been measured never, or once.
+_FORGOTTEN = 500  # In batches.
 _WINDOW = 256  # How many items are searched for rows of similar length.
 _TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
 _TRIAL_GAP = 16  # In batches.
+_WORTH_BATCHING = 1.05
 _WORTH_SHARING = 0.8
 _WORTH_A_PAUSE = 1.02
 
@@ -35,6 +37,8 @@ class _Options:
 
 
 def _first_good(speedups: list[float]) -> int:
+    if max(speedups) < _WORTH_BATCHING * speedups[0]:
+        return 0
     enough = max(speedups) * (1 - _TOLERANCE)
     return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
 
@@ -66,17 +70,34 @@ def _windows(curve: Curve, lengths: NDArray[np.int64], first: int, most: int) ->
     return _Options(sizes.tolist(), costs[best].tolist(), speedups[best].tolist()), begins[best].tolist()
 
 
+def _optimism(costs: Costs, size: int) -> float:
+    """The benefit of the doubt for a size that has not been measured well, or lately."""
+    rung = costs.rungs.get(rung_of(size))
+    samples = rung.measured if rung else 0
+    if size == 1 and samples < 2:
+        return math.inf  # Every speed-up is over this cost.
+    doubt = 0.25 if size <= 4 else 0.08  # Being wrong about a large batch costs more.
+    if rung is None or not samples:
+        return 1 + doubt
+    if size == 2 and costs.batches - rung.last_batch > _FORGOTTEN:
+        return 1 + doubt  # Two callers never offer a pair to try unless there is a pause for it.
+    return 1 + doubt / 2 if samples == 1 else 1.0
+
+
 def _pick(options: _Options, costs: Costs) -> int:
     """The best option, or now and then another, since only a measurement can show that it has become better."""
     if len(options.sizes) == 1:
         return 0
-    rungs = [costs.rungs.get(rung_of(size)) for size in options.sizes]
-    counts = [len(rung.samples) if rung else 0 for rung in rungs]
-    best = _first_good([gain * _OPTIMISM[n] if n < 2 else gain for gain, n in zip(options.speedups, counts)])
+    best = _first_good([gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)])
     if costs.batches - costs.last_trial < _TRIAL_GAP:
         return best
     top = max(options.speedups)
-    losses = [costs.level * cost * (1.05 - gain / top) for cost, gain in zip(options.costs, options.speedups)]
+    # A trial loses compute if it is less efficient, and keeps its first members waiting if it is longer.
+    losses = [
+        costs.level * (cost * (1.05 - gain / top) + max(cost - options.costs[best], 0) / 2)
+        for cost, gain in zip(options.costs, options.speedups)
+    ]
+    rungs = [costs.rungs.get(rung_of(size)) for size in options.sizes]
     ages = [costs.batches - (rung.last_batch if rung else 0) for rung in rungs]
     trial = max(range(len(ages)), key=lambda index: (index != best) * ages[index] / losses[index])
     # Savings are capped, or a long quiet spell would be followed by a long spell of trials.
@@ -186,5 +207,5 @@ def is_worth_a_pause(lane: Lane[T], now: int) -> bool:
     length = first.length if curve.minds_length else curve.usual_length
     paused = _alike(curve, length, everyone)
     cost = paused.costs[-1] * lane.costs.level
-    gain = paused.speedups[-1] * cost / (cost + returns.still_to_wait(now))
+    gain = _optimism(lane.costs, everyone) * paused.speedups[-1] * cost / (cost + returns.still_to_wait(now))
     return gain > _WORTH_A_PAUSE * max(_alike(curve, length, without).speedups)

@@ -1,0 +1,181 @@
+"""Self-sizing, deadlines and turns, on simulated costs. Times here are in milliseconds."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.simulator import CURVES, MS, Simulation, skewed
+
+
+def usual_size(simulation):
+    return Counter(simulation.sizes()).most_common(1)[0][0]
+
+
+@pytest.mark.parametrize("callers", [2, 16, 256])
+@pytest.mark.parametrize(
+    ("curve", "rivals"),
+    [
+        ("flat", [64]),
+        ("linear", [8]),
+        ("worse than linear", []),
+        ("best at 8", [8]),
+        ("cliff past 12", [12]),
+        ("step past 1", [64]),
+        ("longest row", [2, 4]),
+        ("total length", [64]),
+    ],
+)
+def test_the_default_is_close_to_the_best_fixed_size_and_to_no_batching(curve, rivals, callers):
+    def rate(size, wait=0):
+        return Simulation(curve, size, lengths=skewed, wait=wait).closed_loop(callers).run(3).run(5).rate()
+
+    ours = rate(None)
+    assert ours >= 0.95 * rate(1)
+    # A fixed size that waits for every caller is the hardest to match.
+    assert all(ours >= 0.9 * rate(min(size, callers), wait=2 * (size >= callers)) for size in rivals)
+
+
+@pytest.mark.parametrize(("curve", "best"), [("worse than linear", 1), ("best at 8", 8), ("flat", 64)])
+def test_it_finds_the_best_size_and_stays_there(curve, best):
+    simulation = Simulation(curve).closed_loop(256).run(4).run(6)
+    assert simulation.sizes().count(best) > 0.9 * len(simulation.sizes())
+    assert simulation.batches[-1][1].target_size == best
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "best"),
+    [("flat", "worse than linear", 1), ("worse than linear", "flat", 64), ("flat", "best at 8", 8)],
+)
+def test_it_follows_a_change_of_cost(before, after, best):
+    simulation = Simulation(before).closed_loop(256).run(3)
+    simulation.curve = CURVES[after]
+    assert usual_size(simulation.run(10).run(3)) == best
+
+
+def test_a_slower_machine_is_not_blamed_on_the_size_in_use():
+    simulation = Simulation("best at 8").closed_loop(64).run(3)
+    before = simulation.run(3).rate()
+    simulation.curve = lambda lengths: 1.6 * CURVES["best at 8"](lengths)
+    assert simulation.run(5).rate() > 0.95 * before / 1.6
+
+
+def test_it_follows_a_change_of_load():
+    simulation = Simulation("flat").closed_loop(1).run(3)
+    assert usual_size(simulation.closed_loop(255).run(0.5).run(1)) == 64
+
+
+def test_a_slow_first_call_at_each_size_is_not_held_against_it():
+    simulation, seen = Simulation("flat"), set()
+    simulation.cold = lambda rows: 0 if rows in seen else seen.add(rows) or 300
+    assert usual_size(simulation.closed_loop(256).run(5).run(1)) == 64
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["strings", "padded inputs"])
+def test_rows_of_skewed_length_come_close_to_the_rate_of_sorting_them_all(padded):
+    simulation = Simulation("longest row", lengths=skewed, padded=padded).closed_loop(64).run(3).run(10)
+    answered = simulation.answered()
+    lengths = sorted(request.length for request in answered)
+    sorted_ms = sum(CURVES["longest row"](lengths[start : start + 16]) for start in range(0, len(lengths), 16))
+    assert sorted_ms / 10_000 > 0.85
+    assert max(request.ended - request.arrived for request in answered) < 2000 * MS  # No length starves.
+
+
+def test_very_long_rows_that_the_function_truncates_do_not_mislead_it():
+    def lengths(rng):
+        return rng.randrange(1000, 100_000) if rng.random() < 0.1 else skewed(rng)
+
+    ours, off = (Simulation("longest row", size, lengths=lengths).closed_loop(64).run(5).run(10) for size in (None, 1))
+    assert ours.rate() > 1.3 * off.rate()
+
+
+def test_workers_share_the_callers():
+    ours, even = (Simulation("affine", size, workers=4).closed_loop(64).run(2).run(2) for size in (None, 16))
+    assert ours.rate() > 0.9 * even.rate()
+
+
+@pytest.mark.parametrize(
+    "load", [lambda s: s.closed_loop(1), lambda s: s.open_loop(20)], ids=["in a loop", "at random"]
+)
+def test_a_request_that_finds_the_worker_free_does_not_wait(load):
+    simulation = load(Simulation("flat")).run(10)
+    ended = 0
+    for began, batch in simulation.batches:
+        assert began == max(batch.items[0].arrived, ended)
+        ended = batch.items[0].ended
+
+
+@pytest.mark.parametrize("curve", ["flat", "linear", "worse than linear", "longest row"])
+def test_below_capacity_the_slowest_wait_no_longer_than_with_no_batching(curve):
+    capacity = Simulation(curve, 1, lengths=skewed).closed_loop(4).run(1).run(5).rate()
+    ours, off = (
+        Simulation(curve, size, lengths=skewed, noise=0).open_loop(0.8 * capacity).run(4).run(10) for size in (None, 1)
+    )
+    assert ours.p99() <= 1.05 * off.p99()  # Where batching gains nothing, trying it now and then costs a little.
+
+
+@pytest.mark.parametrize(
+    ("curve", "size"), [("flat", None), ("linear", None), ("affine", None), ("longest row", None), ("affine", 64)]
+)
+def test_at_twice_capacity_most_of_the_peak_is_answered_in_time(curve, size):
+    peak = Simulation(curve, size, lengths=skewed).closed_loop(256).run(3).run(3).rate()
+    simulation = Simulation(curve, size, lengths=skewed).open_loop(2 * peak, timeout=150).run(2).run(2)
+    assert simulation.rate() > 0.8 * peak
+    ran = [request for request in simulation.requests if (request.ended or 0) > simulation.since]
+    assert len(simulation.answered()) > 0.9 * len(ran)  # Little is spent on answers that come too late.
+
+
+def test_a_caller_in_a_hurry_gets_small_batches_among_patient_ones():
+    simulation = Simulation(lambda lengths: 5 + len(lengths), noise=0).closed_loop(256, caller="bulk").run(3)
+    hurried = simulation.send("hurried", timeout=100)
+    simulation.run(1)
+    assert hurried.ended <= hurried.deadline
+
+
+def test_a_hopeless_request_is_refused_but_an_op_that_has_sped_up_is_not_locked_out():
+    simulation = Simulation(lambda lengths: 200).open_loop(2, seconds=5).run(5).run(0.3)
+    assert simulation.send(timeout=100).refused
+    simulation.curve = lambda lengths: 10
+    assert simulation.open_loop(20, timeout=100).run(3).run(3).rate() > 15
+    assert not any(request.refused for request in simulation.requests if request.arrived > simulation.since)
+
+
+def test_one_slow_batch_gets_nobody_refused():
+    simulation = Simulation(lambda lengths: 10, noise=0).closed_loop(1, timeout=100).run(1)
+    simulation.cold = lambda rows: setattr(simulation, "cold", lambda rows: 0) or 3000
+    assert not any(request.refused for request in simulation.run(5).requests)
+
+
+@pytest.mark.parametrize("size", [None, 64])
+@pytest.mark.parametrize(
+    "flood",
+    [{"count": 10_000}, {"count": 1, "rows": 10_000}, {"count": 3000, "padded": True}],
+    ids=["many calls", "one huge call", "many lanes"],
+)
+def test_a_flood_is_answered_and_holds_a_second_caller_up_for_three_batches_at_most(flood, size):
+    simulation = Simulation(lambda lengths: 50, size, lengths=skewed, padded="padded" in flood, noise=0)
+    simulation.cold = lambda rows: 0
+    flooding = [simulation.send("flood", flood.get("rows", 1)) for _ in range(flood["count"])]
+    simulation.closed_loop(1, caller="modest").run(12)
+    assert all(request.ended for request in flooding)
+    modest = [request for request in simulation.answered() if request.caller == "modest"]
+    assert len(modest) > 50
+    assert max(request.ended - request.arrived for request in modest) < 3 * 50 * MS
+
+
+def test_a_large_request_is_cut_to_the_best_size():
+    simulation = Simulation("best at 8").closed_loop(16).run(3)
+    large = simulation.send(rows=100)
+    assert max(batch.rows for _, batch in simulation.run(2).batches if large in batch.items) <= 16
+    assert large.ended
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_costs_that_make_no_sense_stall_nothing(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        lambda lengths: rng.choice([0, 0.001, 1, 300]), lengths=lambda rng: rng.choice([0, 1, 50, 10**9]), workers=2
+    )
+    requests = [simulation.send(rng.randrange(3), rng.choice([1, 1, 5, 100])) for _ in range(50)]
+    simulation.run(1000)
+    assert all(request.ended for request in requests)
