@@ -116,6 +116,13 @@ def test_a_deadline_brings_the_batch_forward():
     assert bench.take(200).reason is Reason.DEADLINE
 
 
+def test_a_deadline_counts_when_a_full_batch_has_to_wait_again():
+    bench = Bench()
+    _, leaving, _ = bench.add(3), bench.add(5), bench.add(1, deadline=400)
+    bench.scheduler.remove(leaving, 0)
+    assert bench.take(200).reason is Reason.DEADLINE
+
+
 def test_drain_releases_everything():
     bench = Bench()
     bench.add(1)

@@ -39,7 +39,7 @@ def _low_priority_rows(lane: Lane[T], limit: int, now: int) -> int:
     ended, cost = workers.last_urgent
     if now - ended > _URGENT_MEMORY:
         return limit
-    return queue.padded(min(max(round(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit))
+    return min(queue.padded(min(max(round(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit)), limit)
 
 
 class Scheduler(Generic[T]):
@@ -112,8 +112,11 @@ class Scheduler(Generic[T]):
     def remove(self, item: T, now: int) -> None:
         """Forget the rows of `item` that are still queued."""
         line: Line[T] = item.place
-        self._detach(line.lane, [item], [item.rows - line[item]])
-        self._file(line.lane, now)
+        lane = line.lane
+        self._detach(lane, [item], [item.rows - line[item]])
+        if 0 < lane.rows < lane.limit and now < lane.ready_at and lane in lane.backlog.ready:
+            self._restart_clock(lane)  # It was full, so nobody's deadline has counted until now.
+        self._file(lane, now)
 
     def victim(self, caller: Hashable, low: bool) -> T | None:
         """The item to shed so that `caller` can have its room in a full server."""
@@ -217,6 +220,8 @@ class Scheduler(Generic[T]):
         queue, limit = lane.backlog.queue, lane.first().limit
         most = _low_priority_rows(lane, limit, now) if lane.backlog.low else limit
         batch = sizing.choose(lane, most) if queue.self_sizing else lane.fill(most)
+        if most < limit and lane.rows < limit:
+            batch.reason = Reason.TIMEOUT
         if batch.reason is Reason.TIMEOUT and queue.batch_timeout_micros and now < lane.timeout_at:
             batch.reason = Reason.DEADLINE if now >= lane.ready_at else Reason.DRAIN if self._draining else Reason.FULL
         if queue.batch_down and batch.reason is Reason.TIMEOUT:
