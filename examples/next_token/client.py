@@ -20,9 +20,9 @@ KS = (3, 1, 5, 50)
 TOLERANCE = 1e-3  # In log-probability, so 0.1% of a probability.
 
 
-async def ask(target: str, requests: list[tuple[str, int]]) -> list[CallResult]:
+async def ask(target: str, requests: list[tuple[list[int], int]]) -> list[CallResult]:
     async with AsyncClient(target) as client:
-        calls = [client.call("next_token", {"prompt": [prompt]}, k=k, timeout=300) for prompt, k in requests]
+        calls = [client.call("next_token", {"tokens": [tokens]}, k=k, timeout=300) for tokens, k in requests]
         return await asyncio.gather(*calls)
 
 
@@ -50,13 +50,14 @@ def is_right(outputs: Mapping[str, NDArray[Any]], log_probs: NDArray[Any], k: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="127.0.0.1:8500", help="the server's address")
+    target = parser.parse_args().target
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     requests = list(zip(PROMPTS, itertools.cycle(KS)))
     try:
-        results = asyncio.run(ask(parser.parse_args().target, requests))
+        results = asyncio.run(ask(target, [(tokenizer.encode(prompt), k) for prompt, k in requests]))
     except BatchloomError as error:
         raise SystemExit(str(error)) from None
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     for prompt, result in zip(PROMPTS[:8], results):
         best = zip(result.outputs["indices"][0, :3], np.exp(result.outputs["values"][0]))
         print(prompt, "...", ", ".join(f"{tokenizer.decode([token])!r} {chance:.0%}" for token, chance in best))
