@@ -1,126 +1,274 @@
-"""Measures the two example models on batchloom, with batching on and off, and on mosec.
+"""Measures batches that size themselves, on real models and on simulated costs, with no batching settings.
 
-Run it on Linux, in an environment with batchloom and requirements/models.txt installed. A model's three servers take
-turns on one core, while 64 callers on another send each the same requests, one at a time per caller. Every answer is
-checked against the unbatched model once the clock has stopped, and a wrong or refused one ends the run.
+They are compared with fixed sizes, with batching off, with no server at all, and with mosec and Infinity. The servers
+and the load share the machine's cores. Contenders take turns at the same requests, and a wrong answer fails the part.
 """
 
 import argparse
 import asyncio
 import contextlib
 import itertools
-import json
-import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
+import models_ops
 import models_servers as servers
-import numpy as np
-import torch
-from models_workloads import WORKLOADS, Outputs, Request, Workload
-from rich.console import Console
-from rich.table import Table
+import models_workloads as workloads
+from models_load import Tally
+from models_report import Report
+from models_servers import Send
+from models_workloads import ROWS, Request, Workload
 
-CALLERS = 64
-WARM_UP_REQUESTS = 16
-ROUNDS, ROUND_SECONDS = 2, 4.0
-QUICK_ROUNDS, QUICK_ROUND_SECONDS = 1, 1.0
+from batchloom_client import AsyncClient
 
-
-class Row(TypedDict):
-    model: str
-    server: str
-    requests_per_second: float
-    p99_ms: float
+CALLERS = (2, 16, 256)
+ROWS_IN_FLIGHT = 64  # Beside the peers.
+MOSEC_SIZES, INFINITY_SIZES, OFFLINE_SIZES = [1, 2, 4], [2, 4, 8], [8, 16]
+WAIT_MICROS = 3000
+BURST = 10_000
+DEFAULT, OFF = "default", "size_1"
 
 
 @dataclass
-class Contender:
-    name: str
-    send: servers.Send
-    requests: Iterator[Request]
-    latencies: list[float] = field(default_factory=list)
-    seconds: float = 0
+class Served:
+    """One workload on batchloom, as an op for each way of batching it."""
 
-    async def warm_up(self) -> None:
-        await asyncio.gather(*map(self.send, itertools.islice(self.requests, WARM_UP_REQUESTS)))
+    workload: Workload
+    client: AsyncClient
+    report: Report
+    effort: float
+    """Scales how long everything runs."""
+    peak: float = 0.0
+    unbatched: float = 0.0
 
-    async def run_round(self, seconds: float) -> None:
-        """Callers start requests for `seconds`, and the clock runs until the last is answered."""
-        answers: list[tuple[Request, Outputs]] = []
+    def tally(self, op: str, timeout: float = servers.TIMEOUT_SECONDS) -> Tally:
+        return Tally(servers.sender(self.client, op, timeout))
 
-        async def caller() -> None:
-            while (sent := time.perf_counter()) < start + seconds:
-                request = next(self.requests)
-                answers.append((request, await self.send(request)))
-                self.latencies.append(time.perf_counter() - sent)
-
-        start = time.perf_counter()
-        await asyncio.gather(*(caller() for _ in range(CALLERS)))
-        self.seconds += time.perf_counter() - start
-        for request, outputs in answers:
-            if not request.is_right(outputs):
-                raise RuntimeError(f"{self.name} gave a wrong answer to {request.inputs}")
-
-    def row(self, model: str) -> Row:
-        rate, p99 = len(self.latencies) / self.seconds, float(np.percentile(self.latencies, 99))
-        return {"model": model, "server": self.name, "requests_per_second": round(rate, 1), "p99_ms": round(p99 * 1000)}
+    def requests(self, count: float, skip: int = 0) -> list[Request]:
+        return list(itertools.islice(itertools.cycle(self.workload.requests), skip, skip + round(count)))
 
 
-async def measure(workload: Workload, core: int, quick: bool, mosec_batch_size: int | None) -> list[Row]:
-    next(workload.requests())  # Downloads the model if need be, and works out the expected answers.
+def _ops(workload: Workload) -> dict[str, dict[str, Any]]:
+    ops = {DEFAULT: workload.op}
+    for size in (1, *workload.rival_sizes):
+        ops[f"size_{size}"] = workload.op | {"max_batch_size": size}
+        ops[f"size_{size}_waiting"] = ops[f"size_{size}"] | {"batch_timeout_micros": WAIT_MICROS}
+    return ops
+
+
+def _rivals(workload: Workload, callers: int) -> list[str]:
+    """A size that takes every caller's rows fills only if it waits for them, so that one does."""
+    rows = callers * workload.rows
+    sizes = [size for size in (1, *workload.rival_sizes) if size <= rows]
+    return [f"size_{size}_waiting" if size == rows else f"size_{size}" for size in sizes]
+
+
+@contextlib.asynccontextmanager
+async def _serving(workload: Workload, report: Report, effort: float) -> AsyncIterator[Served]:
+    async with servers.batchloom(_ops(workload)) as target, servers.connect(target) as client:
+        served = Served(workload, client, report, effort)
+        await served.tally(OFF).closed_loop(served.requests(4), 1)
+        warm_up = served.tally(DEFAULT)  # It learns here, as it would in a server's first seconds.
+        while warm_up.seconds < 3 * effort:
+            await warm_up.closed_loop(workload.requests, ROWS_IN_FLIGHT // workload.rows)
+        served.peak = warm_up.rate
+        yield served
+
+
+async def _in_turn(runs: list[Awaitable[Any]]) -> None:
+    for run in runs:
+        await run
+
+
+async def _together(runs: list[Awaitable[Any]]) -> None:
+    """For functions that only sleep."""
+    await asyncio.gather(*runs)
+
+
+Schedule = Callable[[list[Awaitable[Any]]], Awaitable[None]]
+
+
+async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
+    workload, report = served.workload, served.report
+    found: dict[int, dict[str, Tally]] = {}
+    for callers in CALLERS:
+        tallies = found[callers] = {op: served.tally(op) for op in [DEFAULT, *_rivals(workload, callers)]}
+        # Short rounds, taken in turn, spread the machine's changes of pace over all the contenders.
+        rounds, seconds = {2: (4, 0.7), 16: (2, 1.5)}.get(callers, (1, 3.0))
+        seconds *= served.effort
+        pace = await _pace(served, callers)
+        count = max(seconds * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
+        for turn in range(rounds):
+            requests = served.requests(count, turn * round(count))
+            # A rival that takes far longer has lost, and is judged on what it has done by then.
+            await schedule(
+                [
+                    tally.closed_loop(requests, callers, None if op == DEFAULT else 1.3 * seconds + 0.3)
+                    for op, tally in tallies.items()
+                ]
+            )
+        for op, tally in tallies.items():
+            report.row(workload.name, f"{callers} callers", "batchloom", op.replace("_", " "), tally)
+    served.peak = max(tallies[DEFAULT].rate for tallies in found.values())
+    served.unbatched = found[16][OFF].rate
+
+    best = {callers: max(tally.rate for op, tally in found[callers].items() if op != DEFAULT) for callers in CALLERS}
+    off = {callers: found[callers][OFF].rate for callers in CALLERS}
+    for against, theirs, goal in (("the best fixed size", best, 0.9), ("batching off", off, 0.95)):
+        ours, worst = min(((found[n][DEFAULT].rate, n) for n in CALLERS), key=lambda pair: pair[0] / theirs[pair[1]])
+        report.target(f"{workload.name}, at worst ({worst} callers)", against, ours, theirs[worst], goal)
+
+
+async def _pace(served: Served, callers: int) -> float:
+    """Roughly how many requests a second the default answers with this many callers."""
+    if callers * served.workload.rows >= ROWS_IN_FLIGHT:
+        return served.peak
+    trial = served.tally(DEFAULT)
+    await trial.closed_loop(served.requests(10**4), callers, 0.5 * served.effort)
+    return trial.rate
+
+
+async def open_loops(served: Served, schedule: Schedule, timeout: float, seconds: float) -> None:
+    workload, report, seconds = served.workload, served.report, seconds * served.effort
+    ours, off, load = served.tally(DEFAULT), served.tally(OFF), "arrivals at 80% of the unbatched capacity"
+    await schedule([tally.open_loop(workload.requests, 0.8 * served.unbatched, seconds) for tally in (ours, off)])
+    report.row(workload.name, load, "batchloom", "default", ours)
+    report.row(workload.name, load, "batchloom", "size 1", off)
+    report.target(f"{workload.name}, p99 with {load}", "batching off", ours.p99_ms, off.p99_ms, 1.0, " ms")
+
+    hurried, load = served.tally(DEFAULT, timeout), f"arrivals at twice capacity, {timeout * 1000:.0f} ms timeouts"
+    await hurried.open_loop(workload.requests, 2 * served.peak, seconds / 2, within=timeout)
+    report.row(workload.name, load, "batchloom", "default", hurried)
+    report.target(f"{workload.name}, answered in time with {load}", "its peak", hurried.rate, served.peak, 0.8)
+
+
+async def against_peers(served: Served) -> None:
+    """Every size of each peer runs once, and then the best of each runs again, in turn with batchloom."""
+    workload, report = served.workload, served.report
+    assert workload.offline
+    callers, quick = ROWS_IN_FLIGHT // workload.rows, served.effort < 1
+    load = f"{callers} callers"
+    few = slice(1, 2) if quick else slice(None)
     launchers = {
-        "batchloom": servers.batchloom(workload, core),
-        "batchloom, batching off": servers.batchloom(
-            workload, core, max_batch_size=workload.rows, max_enqueued_batches=CALLERS
-        ),
-        "mosec": servers.mosec(workload, core, mosec_batch_size or workload.mosec_batch_size),
+        ("mosec", size): servers.mosec(workload, size) for size in MOSEC_SIZES[few] if size * workload.rows <= 8
     }
-    rounds, seconds = (QUICK_ROUNDS, QUICK_ROUND_SECONDS) if quick else (ROUNDS, ROUND_SECONDS)
+    launchers |= {("Infinity", size): servers.infinity(workload, size) for size in INFINITY_SIZES[few]}
     async with contextlib.AsyncExitStack() as stack:
-        contenders = []
-        for name, launcher in launchers.items():
-            contenders.append(Contender(name, await stack.enter_async_context(launcher), workload.requests()))
-            await contenders[-1].warm_up()
-        for contender in contenders * rounds:
-            await contender.run_round(seconds)
-    return [contender.row(workload.model) for contender in contenders]
+        async with asyncio.TaskGroup() as starting:
+            started = {key: starting.create_task(stack.enter_async_context(each)) for key, each in launchers.items()}
+        sends: dict[tuple[str, int], Send] = {key: task.result() for key, task in started.items()}
+        for send in sends.values():
+            await Tally(send).closed_loop(served.requests(8 / workload.rows), 8)
+        trials = {key: Tally(send) for key, send in sends.items()}
+        for (peer, size), trial in trials.items():
+            await trial.closed_loop(served.requests(ROWS / workload.rows / 2), callers)
+            report.row(workload.name, f"{load}, to choose a size", peer, f"size {size}", trial)
+        tallies = {("batchloom", "defaults"): served.tally(DEFAULT), ("batching off", "size 1"): served.tally(OFF)}
+        for peer in ("mosec", "Infinity"):
+            key = max((key for key in trials if key[0] == peer), key=lambda key: trials[key].rate)
+            tallies[peer, f"size {key[1]}"] = Tally(sends[key])
+        offline = dict.fromkeys(OFFLINE_SIZES[few], 0.0)
+        rounds = 1 if quick else 2
+        for _ in range(rounds):
+            await _in_turn([tally.closed_loop(workload.requests, callers) for tally in tallies.values()])
+            for size in offline:
+                offline[size] += workload.offline(size)
+
+    for (server, how), tally in tallies.items():
+        report.row(workload.name, load, server, how, tally, headline=True)
+    size = min(offline, key=offline.__getitem__)
+    sorted_rate = rounds * len(workload.requests) / offline[size]
+    report.figure(workload.name, load, "offline", f"all sorted by length, size {size}", sorted_rate, None, True)
+    rates, work = {server: tally.rate for (server, _), tally in tallies.items()}, f"{workload.name}, {load}"
+    report.target(work, "no server, all sorted by length", rates["batchloom"], sorted_rate, 0.85)
+    report.target(work, "mosec at its best size", rates["batchloom"], rates["mosec"], 1.5, is_peer=True)
+    report.target(work, "Infinity at its best size", rates["batchloom"], rates["Infinity"], 1.0, is_peer=True)
 
 
-def show(rows: list[Row]) -> None:
-    table = Table("Model", "Server", title=f"{CALLERS} callers, server on one core")
-    for heading in ("Requests/s", "p99, ms"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(row["model"], row["server"], f"{row['requests_per_second']:,.1f}", f"{row['p99_ms']:,.0f}")
-    Console().print(table)
+async def real_model(make: Callable[[], Workload], report: Report, effort: float) -> None:
+    workload = make()
+    async with _serving(workload, report, effort) as served:
+        await against_fixed_sizes(served, _in_turn)
+        if make is workloads.embedding:
+            await open_loops(served, _in_turn, timeout=0.15, seconds=8)
+        if workload.offline:
+            await against_peers(served)
+        else:
+            for row in report.rows:
+                if (row["model"], row["load"]) == (workload.name, "256 callers") and row["how"] in HEADLINES:
+                    row.update(HEADLINES[row["how"]], headline=True)
+
+
+HEADLINES = {"default": {"how": "defaults"}, "size 1": {"server": "batching off"}}
+
+
+async def simulated(report: Report, effort: float) -> None:
+    async def measure(curve: str) -> None:
+        async with _serving(workloads.simulated(curve), report, effort) as served:
+            await against_fixed_sizes(served, _together)
+            await open_loops(served, _together, timeout=0.15, seconds=8)
+
+    for curve in models_ops.CURVES:
+        await measure(curve)
+
+
+async def burst(report: Report, effort: float) -> None:
+    """One client sends thousands of calls at once, while a second sends one at a time."""
+    request = workloads.simulated("flat").requests[0]
+    count = round(BURST * effort)
+    async with (
+        servers.batchloom({DEFAULT: {"function": "models_ops:fifty_milliseconds"}}) as target,
+        servers.connect(target) as first,
+        servers.connect(target) as second,
+    ):
+        flood, modest = Tally(servers.sender(first, DEFAULT)), Tally(servers.sender(second, DEFAULT))
+        await flood.send(request), await modest.send(request)
+        flooding = asyncio.ensure_future(flood.closed_loop([request] * count, count))
+        waits = []
+        while not flooding.done():
+            (receipt,) = (await second.call(DEFAULT, request.inputs, timeout=servers.TIMEOUT_SECONDS)).receipts
+            waits.append(receipt.queue_micros / 50_000)
+        await flooding  # Raises if any call failed.
+    work = f"{count:,} calls at once to a 50 ms op"
+    report.row("a 50 ms op", f"{count:,} calls at once", "batchloom", "default", flood)
+    report.target(f"{work}, all answered: a second client's longest wait", "the limit", max(waits), 3, 1.0, " batches")
+
+
+PARTS: dict[str, Callable[[Report, float], Awaitable[None]]] = {
+    "embedding": partial(real_model, workloads.embedding),
+    "reranking": partial(real_model, workloads.reranking),
+    "next-token": partial(real_model, workloads.next_tokens),
+    "search": partial(real_model, workloads.vector_search),
+    "simulated": simulated,
+    "burst": burst,
+}
+
+
+async def run(parts: list[str], report: Report, effort: float) -> None:
+    for part in parts:
+        began = time.monotonic()
+        try:
+            await PARTS[part](report, effort)
+        except Exception as error:
+            report.failures[part] = repr(error)
+        report.save()
+        print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="OUT", help="write the rows here too")
-    parser.add_argument("--only", choices=[workload.model for workload in WORKLOADS], help="measure one model")
-    parser.add_argument("--quick", action="store_true", help="one short round, for a trial")
-    parser.add_argument("--mosec-batch-size", type=int, metavar="REQUESTS", help="try another size, of 2 or more")
+    parser.add_argument("--json", type=Path, metavar="OUT", help="write the figures here too")
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS), help="run these parts")
+    parser.add_argument("--quick", action="store_true", help="short rounds and one size of each peer, for a trial")
     options = parser.parse_args()
-
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        raise SystemExit("this needs two cores: one for the server and one for the load")
-    os.sched_setaffinity(0, {cores[-1]})
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"  # For the servers.
-
-    rows = []
-    for workload in WORKLOADS:
-        if options.only in (None, workload.model):
-            rows += asyncio.run(measure(workload, cores[0], options.quick, options.mosec_batch_size))
-    show(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2) + "\n")
+    report = Report(options.json)
+    asyncio.run(run(options.only, report, 0.3 if options.quick else 1.0))
+    report.show()
+    raise SystemExit(bool(report.failures))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,26 @@
-"""mosec serving the model class of the example in the working directory, with its TopK or SegmentMax after it.
+"""mosec serving an example's model class, with TopK over each request's rows after it where the request has a `k`.
 
-Requests are MessagePack maps of `inputs`, `k` and `segment_ids`. Replies map each output to its dtype, shape and bytes.
+Requests are MessagePack maps of `inputs` and `k`. Replies map each output to its dtype, shape and bytes.
 """
 
-import json
 import os
 import pkgutil
-import sys
 from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 from mosec import Server, Worker
 from numpy.typing import NDArray
 
 Outputs = dict[str, NDArray[Any]]
-OP = json.loads(os.environ["EXAMPLE_OP"])
+BATCH_SIZE = int(os.environ["MAX_BATCH_SIZE"])
 
 
-def _top_k(scores: NDArray[Any], request: dict[str, Any]) -> Outputs:
-    values, indices = torch.from_numpy(scores).topk(request["k"])
-    return {"values": values.numpy(), "indices": indices.numpy()}
-
-
-def _segment_max(data: NDArray[Any], request: dict[str, Any]) -> Outputs:
-    """For ids that skip no segment, as the benchmark's do not."""
-    return {"output": np.maximum.reduceat(data, np.flatnonzero(np.diff(request["segment_ids"], prepend=-1)))}
+def _answer(output: NDArray[Any], k: int | None) -> Outputs:
+    if k is None:
+        return {"output": output}
+    indices = np.argsort(-output)[:k]
+    return {"values": output[indices], "indices": indices}
 
 
 class Example(Worker):  # type: ignore[misc]
@@ -34,8 +28,7 @@ class Example(Worker):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        sys.path.insert(0, os.getcwd())
-        self._model = pkgutil.resolve_name(OP["function"])()
+        self._model = pkgutil.resolve_name(os.environ["MODEL_CLASS"])()
 
     def deserialize(self, data: bytes) -> Any:
         return msgspec.msgpack.decode(data)
@@ -43,17 +36,21 @@ class Example(Worker):  # type: ignore[misc]
     def serialize(self, data: Outputs) -> bytes:
         return msgspec.msgpack.encode({name: (x.dtype.str, x.shape, x.tobytes()) for name, x in data.items()})
 
-    def forward(self, data: list[dict[str, Any]]) -> list[Outputs]:
-        (name,) = self._model.inputs
-        texts = [request["inputs"][name] for request in data]
-        outputs = self._model(np.array([text.encode() for own in texts for text in own], object))
-        follower, output = (_top_k, OP["top_k"]) if "top_k" in OP else (_segment_max, OP["segment_max"])
-        return list(
-            map(follower, np.split(outputs[output], np.cumsum([len(own) for own in texts[:-1]], dtype=int)), data)
-        )
+    def forward(self, data: Any) -> Any:
+        """mosec passes a list of requests, except at a batch size of 1."""
+        return self._answers(data) if BATCH_SIZE > 1 else self._answers([data])[0]
+
+    def _answers(self, requests: list[dict[str, Any]]) -> list[Outputs]:
+        counts = [len(request["inputs"]["passage"]) for request in requests]
+        columns: dict[str, list[bytes]] = {name: [] for name in self._model.inputs}
+        for request, count in zip(requests, counts):
+            for name, value in request["inputs"].items():
+                columns[name] += [value.encode()] * count if isinstance(value, str) else map(str.encode, value)
+        (output,) = self._model(**{name: np.array(rows, object) for name, rows in columns.items()}).values()
+        return [_answer(own, request["k"]) for own, request in zip(np.split(output, np.cumsum(counts)), requests)]
 
 
 if __name__ == "__main__":
     server = Server()
-    server.append_worker(Example, max_batch_size=int(os.environ["MAX_BATCH_SIZE"]), max_wait_time=10)
+    server.append_worker(Example, max_batch_size=BATCH_SIZE, max_wait_time=10)
     server.run()
