@@ -19,7 +19,8 @@ CASES = [(row, np.sort(row)[:, ::-1][:, :K]) for row in ROWS]
 @functools.cache
 def shared_client(target: str) -> Client:
     """One for all of a process's users, as a service would have. Without retries, overload shows as failures."""
-    return Client(target, retries=0)
+    client: Client = Client(target, retries=0)
+    return client
 
 
 class TopKUser(User):  # type: ignore[misc]

@@ -32,10 +32,13 @@ class Answer(NamedTuple):
 class Driver(ABC):
     """An async context manager. `str` names the server."""
 
-    interface = "a driver of your own"
-    """The protocol and call, for the report."""
     breaks_ties_by_index = True
     """Whether TopK must choose the lower index among equal values, as batchloom does."""
+
+    @property
+    def interface(self) -> str:
+        """The protocol and call, for the report."""
+        return type(self).__name__
 
     @abstractmethod
     def prepare(self, workload: Workload, request: Inputs) -> Send:
@@ -76,12 +79,7 @@ class NativeDriver(Driver):
     ) -> None:
         self._client = AsyncClient(target, tls=tls, retries=retries, stream=stream, shared_memory=shared_memory)
         self._target = target
-        self.interface = "native gRPC, one unary call a request"
-        if stream:
-            self.interface = "native gRPC, AsyncClient's stream, on which concurrent requests share messages"
-            self.interface += ", with shared memory if the server offers it" * bool(shared_memory)
-        self._retries = f", {retries} retries" * bool(retries)
-        self.interface += self._retries
+        self._stream, self._retries, self._makes_round_trips = stream, retries, False
         # A batcher's first call fixes its attributes, so other attributes need another name.
         self._shared_name = f"load test {dict(batch_attributes)} {batching_queue}"
         self._batch_attributes = batch_attributes
@@ -92,12 +90,23 @@ class NativeDriver(Driver):
         if priority == "high":
             del self._options["priority"]
 
+    @property
+    def interface(self) -> str:
+        if self._makes_round_trips:
+            how = "Batch and then Unbatch"
+        elif self._stream:
+            how = "AsyncClient's stream, on which concurrent requests share messages"
+            how += ", with shared memory for large tensors" if self._client.uses_shared_memory else ""
+        else:
+            how = "one unary call a request"
+        return f"native gRPC, {how}" + (f", with up to {self._retries} retries" if self._retries else "")
+
     def prepare(self, workload: Workload, request: Inputs) -> Send:
         client, options = self._client, self._options
         if workload.op == "top_k" and workload.k is not None:
             return functools.partial(client.top_k, request["input"], workload.k, **options)
         if workload.op == "batch":
-            self.interface = f"native gRPC, Batch and then Unbatch from AsyncClient{self._retries}"
+            self._makes_round_trips = True
             return functools.partial(self._round_trip, request["input"])
         if workload.op == "segment_max":
             return functools.partial(client.segment_max, request["data"], request["segment_ids"], **options)

@@ -83,7 +83,6 @@ class RestDriver(Driver):
         timeout: float | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
-        self.interface = f"KServe v2 REST, {'with the binary extension' if binary else 'in JSON'}"
         self._target, self._binary, self._timeout = target, binary, timeout
         self._model = Model(**options)
         self._tls: dict[str, Any] = {"ssl": _ssl_context(tls), "server_hostname": tls.server_name} if tls else {}
@@ -97,6 +96,10 @@ class RestDriver(Driver):
         self._session = aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout(total=timeout), cookie_jar=aiohttp.DummyCookieJar()
         )
+
+    @property
+    def interface(self) -> str:
+        return f"KServe v2 REST, {'with the binary extension' if self._binary else 'in JSON'}"
 
     def encode(self, workload: Workload, request: Inputs) -> Post:
         model, inputs, parameters = self._model.request(workload, request)
