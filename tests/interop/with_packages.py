@@ -60,11 +60,19 @@ def test_the_client_alone_is_small_and_calls_a_server(source, tmp_path, server):
     scripts = installed(source, "client", tmp_path)
     assert sum(path.stat().st_size for path in (tmp_path / "env/lib").rglob("*")) < 130 * 10**6
     printed = run(scripts / "python", "-c", CALL, server.target, cwd=tmp_path).replace("_", "-")
-    assert printed.split() == "[1] batchloom-client grpcio ml-dtypes numpy protobuf typing-extensions".split()
+    assert printed.split() == [
+        "[1]",
+        "batchloom-client",
+        "grpcio",
+        "ml-dtypes",
+        "numpy",
+        "protobuf",
+        "typing-extensions",
+    ]
 
 
 def test_the_client_needs_nothing_that_lacks_a_windows_wheel(tmp_path):
-    flags = "--only-binary :all: --python-platform windows --python-version 3.11".split()
+    flags = ["--only-binary", ":all:", "--python-platform", "windows", "--python-version", "3.11"]
     assert "grpcio==" in run(UV, "pip", "compile", *flags, ROOT / "client/pyproject.toml", cwd=tmp_path)
 
 

@@ -6,7 +6,7 @@ All its state belongs to the event loop. A worker is given a sealed batch and ha
 import asyncio
 import logging
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
@@ -36,14 +36,13 @@ _CANCELLED_BY_DEADLINE = 2_000_000  # gRPC cancels a call when its deadline pass
 DRAINING = errors.unavailable("the server is shutting down", 20)
 
 
-@dataclass(slots=True)
-class _Gathering:
+class _Gathering(NamedTuple):
     """Light packs of one signature that this turn has brought, to be run at once as one batch."""
 
-    packs: list[Sized] = field(default_factory=list)
-    requests: int = 0
-    rows: int = 0
-    output_bytes: int = 0
+    packs: list[Sized]
+    requests: int
+    rows: int
+    output_bytes: int
 
 
 class Engine:
@@ -189,18 +188,30 @@ class Engine:
             return False
         if pack.timeouts and any(timeout is not None and timeout <= 0 for timeout in pack.timeouts):
             return False
+        rows, output_bytes = len(output_sizes) * plan.rows, sum(output_sizes)
+        if not self._may_run_at_once(route, len(output_sizes), rows, output_bytes):
+            return False
         key = (queue, plan.signature, pack.ask.low_priority)
-        gathering = self._gatherings.get(key) or _Gathering()
-        requests, rows = gathering.requests + len(output_sizes), gathering.rows + len(output_sizes) * plan.rows
-        output_bytes = gathering.output_bytes + sum(output_sizes)
+        if earlier := self._gatherings.pop(key, None):
+            together = (earlier.requests + len(output_sizes), earlier.rows + rows, earlier.output_bytes + output_bytes)
+            if self._may_run_at_once(route, *together):
+                earlier.packs.append(sized)
+                self._gatherings[key] = _Gathering(earlier.packs, *together)
+                return True
+            self._run_at_once(earlier)
+        self._gatherings[key] = _Gathering([sized], len(output_sizes), rows, output_bytes)
+        return True
+
+    def _may_run_at_once(self, route: Route, requests: int, rows: int, output_bytes: int) -> bool:
         if rows > route.limit or measuring.lack_of_room(self.budget, self.request_count, output_bytes):
             return False
-        if not self.dispatcher.is_light(work_of(queue.padded(rows) * plan.row_bytes, output_bytes), requests):
-            return False
-        gathering.packs.append(sized)
-        gathering.requests, gathering.rows, gathering.output_bytes = requests, rows, output_bytes
-        self._gatherings[key] = gathering
-        return True
+        work = work_of(route.station.queue.padded(rows) * route.plan.row_bytes, output_bytes)
+        return self.dispatcher.is_light(work, requests)
+
+    def _run_at_once(self, gathering: _Gathering) -> None:
+        if not self.dispatcher.run_at_once(gathering.packs):
+            for sized in gathering.packs:
+                self._admission.admit(sized, self.clock.now())
 
     def _admit_gathered(self, route: Route, low: bool) -> None:
         """They came first, so they queue ahead of the pack that could not join them."""
@@ -211,9 +222,7 @@ class Engine:
     def _run_gathered(self) -> None:
         gatherings, self._gatherings = self._gatherings, {}
         for gathering in gatherings.values():
-            if not self.dispatcher.run_at_once(gathering.packs):
-                for sized in gathering.packs:
-                    self._admission.admit(sized, self.clock.now())
+            self._run_at_once(gathering)
 
     def _pool_changed(self, pool: Pool) -> None:
         if pool.is_broken:

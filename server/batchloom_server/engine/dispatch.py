@@ -27,9 +27,8 @@ from batchloom_server.ops.base import Member, Model
 log = logging.getLogger(__name__)
 
 INLINE_WORK = 256 * 1024
-"""A batch of up to this much work takes less than the hand-off to a worker, and runs on the loop."""
-_REQUESTS_A_MEASURE = 8  # For each so many requests, as much again: reading and answering them takes longer still.
-_MOST_MEASURES = 8
+"""Work for each request that takes less than the hand-off to a worker, and less than reading the request did."""
+_MOST_INLINE = 16  # A batch runs on the loop if it is no more than that for each request, and this many times in all.
 _WORK_PER_OUTPUT_BYTE = 16  # An input byte is one unit.
 _NO_MODEL = Model()
 
@@ -79,7 +78,7 @@ class Dispatcher:
         return bool(self._retries)
 
     def is_light(self, work: int, requests: int) -> bool:
-        return work <= self.inline_work * min(1 + requests / _REQUESTS_A_MEASURE, _MOST_MEASURES)
+        return work <= self.inline_work * min(requests, _MOST_INLINE)
 
     def step(self) -> bool:
         """Start one batch, if any can be."""

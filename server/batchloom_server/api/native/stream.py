@@ -26,6 +26,7 @@ from batchloom_server.engine.requests import Answer, Caller, Pack
 log = logging.getLogger(__name__)
 
 _ENTRIES_PER_TURN = 256  # After this many, other streams get a turn.
+_ENOUGH_FOR_A_BATCH = 8
 _MAX_ENTRIES = 65536
 _LEAST_LIFTED = 2**16  # Copying less than this is quicker than finding it.
 _CLOSING = pb.StreamResponse(closing=True).SerializeToString()
@@ -122,15 +123,18 @@ class _Session(RequestSession):
     def _take(self, raw: bytes) -> Iterator[None]:
         """Submit a message's calls, yielding whenever it has had its turn."""
         (message, entries), _ = read_in_place(pb.StreamRequest, raw, _HOLES, _LEAST_LIFTED, self._read)
+        is_large = len(raw) >= _LEAST_LIFTED
         del raw
         if message.region_opened and self._region:
             self._region.unlink()
+        calls = 0
         for number, entry in enumerate(entries, 1):
             if isinstance(entry, _Refusal):
                 self._engine.count_refusal(entry.op, entry.error, len(entry.tags))
                 self.stream.send(replies.stream_error(entry.error, entry.tags))
             else:
                 self._open[entry] = len(entry.callers)
+                calls += len(entry.callers)
                 self._engine.submit(entry)
                 if entry.holders:  # Otherwise it is answered in this very turn.
                     self._by_tag.update({tag: (entry, position) for position, tag in enumerate(entry.context)})
@@ -139,6 +143,9 @@ class _Session(RequestSession):
         for tag in message.cancel:
             if found := self._by_tag.get(tag):
                 self._engine.cancel(*found)
+        # A client that keeps two messages in flight works on the answer to one while we work on the other.
+        if len(self._backlog) > 1 and (calls >= _ENOUGH_FOR_A_BATCH or is_large):
+            yield
 
     def _send_answers(self, answers: list[Answer]) -> None:
         answers = [answer for answer in answers if answer.pack in self._open]
