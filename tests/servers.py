@@ -199,9 +199,10 @@ class LocalServer(Observer):
 
 
 @contextlib.asynccontextmanager
-async def local_server(clock=None, *, retries=0, stream=True, **settings):
+async def local_server(clock=None, *, retries=0, stream=True, wait=True, **settings):
     async with running(load_settings({"listen": "127.0.0.1:0", "drain_grace_seconds": 1} | settings), clock) as server:
-        await server.warm
+        if wait:
+            await server.warm
         async with AsyncClient(server.addresses[0], retries=retries, stream=stream) as client:
             yield LocalServer(server, client)
 

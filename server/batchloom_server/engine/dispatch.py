@@ -97,6 +97,9 @@ class Dispatcher:
         station = departure.items[0].task.route.station
         self._has_retried.discard(station.pool)
         seats = list(zip(departure.items, departure.starts, departure.sizes))
+        if seats[0][0].plan.has_lengths:  # A request's pieces sit together, so that it has one receipt for the batch.
+            turns = {task: turn for turn, task in enumerate(dict.fromkeys(piece.task for piece in departure.items))}
+            seats.sort(key=lambda seat: turns[seat[0].task])
         self._launch(_Flight(station, departure.reason, departure.target_size, seats, departure), now)
         return True
 

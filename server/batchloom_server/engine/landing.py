@@ -92,8 +92,11 @@ class Landing:
 
     def _merge(self, task: Task) -> None:
         """Its last batch still counts as holding it, until this is done."""
-        landed = sorted(task.parts, key=lambda each: int(each[0].rows[0]))
-        parts, rides = [part for part, _ in landed], [ride for _, ride in landed]
+        parts = sorted([part for part, _ in task.parts], key=lambda part: int(part.rows[0]))
+        rides: list[Ride] = []
+        for _, (run, start, end) in sorted(task.parts, key=lambda each: (each[1][0].left_at, each[1][0].batch_id)):
+            is_same_batch = rides and rides[-1][0] is run
+            rides.append((run, rides.pop()[1] if is_same_batch else start, end))
         task.parts.clear()
         plan, inputs, first_row = task.route.plan, task.inputs, task.first_row
 
