@@ -21,6 +21,12 @@ def described(value):
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
     tensors = {name: getattr(value, name) for name in value.__slots__}
+    if "outputs" in tensors:  # An own op now sizes its batches itself, so a request may ride in several.
+        return [
+            described(tensors),
+            sum(each.size for each in value.receipts),
+            len(value.receipts) == len(value.batch_index),
+        ]
     receipts = [(each.size, each.padded_size, each.reason) for each in value.receipts]
     return [described(tensors), receipts, value.batch_index[:, 1:].tolist()]
 

@@ -83,7 +83,8 @@ def test_its_client_gets_what_its_own_server_gave(release, settings, target, mon
         before = json.loads(run(python, calls, old.target))
     after = json.loads(run(python, calls, target))
     assert before["top_k of a list {}"][0]["indices"][2] == "[1, 2]" and before["unknown op {}"] == "NOT_FOUND"
-    assert {name: (before[name], got) for name, got in after.items() if got != before[name]} == {}
+    differences = [f"{name}: was {before[name]}, is {got}" for name, got in after.items() if got != before[name]]
+    assert not differences, "\n".join(differences)
 
 
 def test_the_python_in_its_manual_runs(release, target):
