@@ -3,30 +3,23 @@
 import time
 
 from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from batchloom_server.engine.clock import Clock
 from batchloom_server.engine.observer import Observer, Riders
 from batchloom_server.engine.requests import Answer, Pack, Run
+from batchloom_server.telemetry.span_export import close_provider, open_provider
 
 
 class Tracing(Observer):
-    """Exports over OTLP/HTTP. The standard OTEL_* variables choose the endpoint and the sampler."""
-
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        resource = Resource.create({"service.name": "batchloom"}).merge(OTELResourceDetector().detect())
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._provider = open_provider()
         self._tracer = self._provider.get_tracer("batchloom")
         self._propagator = TraceContextTextMapPropagator()
 
     def close(self) -> None:
-        self._provider.shutdown()
+        close_provider(self._provider)
 
     def arrived(self, pack: Pack) -> None:
         ask = pack.ask
