@@ -63,7 +63,7 @@ def compose_server(tmp_path_factory):
 
     flags = parsed(moved(SERVICES["server"]["command"]))
     given = {name: list(x) if isinstance(x, tuple) else x for name, x in flags.items() if x not in (None, ())}
-    with ServerProcess(**given) as server:
+    with ServerProcess(**given, op="double=tests.functions:double,pad.x=0") as server:
         yield server, moved
 
 
@@ -109,8 +109,8 @@ def test_the_compose_health_check_and_load_test_pass(compose_server):
 @pytest.mark.skipif(not os.path.exists("/proc"), reason="the process_* metrics come from /proc")
 async def test_every_metric_in_the_dashboard_and_the_alerts_exists(compose_server):
     server, _ = compose_server
-    async with server.client() as client:
-        await client.top_k([1.0], 1)
+    async with server.client(stream=False) as client:
+        await client.call("double", {"x": [[1, 2, 3]]})
     with urllib.request.urlopen(f"http://{server.http}/metrics", timeout=20) as response:
         families = text_string_to_metric_families(response.read().decode())
     labels = {sample.name: {"instance", *sample.labels} for family in families for sample in family.samples}

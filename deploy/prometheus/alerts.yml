@@ -29,3 +29,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 5% of the requests to {{ $labels.instance }} are refused or expire."
+      - alert: BatchloomShedding
+        # Calls that are dropped before they are read never become requests, so the rule above misses them.
+        expr: >-
+          sum by (instance) (rate(batchloom_shed_calls_total[5m]) + rate(batchloom_expired_calls_total[5m]))
+          > 0.05 * (sum by (instance) (rate(batchloom_requests_total[5m])) or 0 * sum by (instance) (batchloom_ready))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its calls as fast as they arrive."
+      - alert: BatchloomReloadFailed
+        expr: batchloom_last_reload_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} failed to reload and runs its old settings. Its log has the cause."
