@@ -531,8 +531,10 @@ class Calls(_message.Message):
     SEGMENT_MAX_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TRACESTATE_FIELD_NUMBER: _builtins.int
     traceparent: _builtins.str
     """W3C trace context."""
+    tracestate: _builtins.str
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Chosen by the client; at most 4,096."""
@@ -556,10 +558,11 @@ class Calls(_message.Message):
         segment_max: Global___SegmentMaxRequest | None = ...,
         call: Global___CallRequest | None = ...,
         traceparent: _builtins.str = ...,
+        tracestate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "request", b"request", "segment_max", b"segment_max", "top_k", b"top_k"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "request", b"request", "segment_max", b"segment_max", "tags", b"tags", "timeout_micros", b"timeout_micros", "top_k", b"top_k", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "request", b"request", "segment_max", b"segment_max", "tags", b"tags", "timeout_micros", b"timeout_micros", "top_k", b"top_k", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["top_k", "segment_max", "call"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

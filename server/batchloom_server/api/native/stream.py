@@ -6,7 +6,7 @@ import itertools
 import logging
 import random
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchloom_proto import errors, tensors
@@ -39,15 +39,15 @@ _HOLES: Holes = {
 }
 
 
-class _Traced(NamedTuple):
+class _Caller(NamedTuple):
     session: Hashable
-    traceparent: str
+    headers: Mapping[str, str]
 
     def peer(self) -> Hashable:
         return self.session
 
     def header(self, name: str) -> str | None:
-        return self.traceparent if name == "traceparent" else None
+        return self.headers.get(name)
 
 
 class _Refusal(NamedTuple):
@@ -63,7 +63,7 @@ class _Session(RequestSession):
         self._region = region
         self._loop = asyncio.get_running_loop()
         # All callers on a Unix socket have one name, so there each stream is a caller.
-        self._caller = _Traced(id(self) if stream.peer().startswith("unix") else stream.peer(), "")
+        self._caller = _Caller(id(self) if stream.peer().startswith("unix") else stream.peer(), {})
         self._open: dict[Pack, int] = {}
         """How many of each pack's requests are unanswered."""
         self._by_tag: dict[int, tuple[Pack, int]] = {}
@@ -192,7 +192,9 @@ class _Session(RequestSession):
             return _Refusal(op_of(request), error.copy(), tags)
         caller: Caller = self._caller
         if self._engine.settings.tracing:
-            caller = self._caller._replace(traceparent=calls.traceparent[:128])
+            caller = self._caller._replace(
+                headers={"traceparent": calls.traceparent[:128], "tracestate": calls.tracestate[:512]}
+            )
         timeouts = [each * 1000 or None for each in micros]
         return Pack(ask, inputs, [caller] * len(tags), timeouts, self._send_answers, tags)
 
