@@ -55,7 +55,7 @@ class Metrics(Observer):
             "queued_requests": ("Requests admitted and not yet answered.", lambda: engine.request_count),
             "queued_rows": ("Rows that wait for a worker.", engine.scheduler.queued_rows),
             "queued_bytes": ("Bytes held against --max-queued-bytes.", lambda: engine.budget.held_bytes),
-            "lanes": ("Signatures that have rows waiting.", engine.scheduler.lane_count),
+            "lanes": ("Lanes that have rows waiting.", engine.scheduler.lane_count),
             "busy_workers": (
                 "Workers that are running a batch.",
                 lambda: sum(p.slots.busy for p in engine.catalog.pools),
