@@ -206,7 +206,7 @@ def test_cgroup_limits_are_read(tmp_path, membership, files, expected):
 
 @pytest.mark.parametrize(
     ("limits", "expected"),
-    [((0.5, 512 * MIB), (1, 128 * MIB, 64 * MIB)), ((2.5, 2**40), (3, 1024 * MIB, 256 * MIB))],
+    [((0.5, 512 * MIB), (1, 64 * MIB, 32 * MIB)), ((2.5, 2**40), (3, 1024 * MIB, 256 * MIB))],
 )
 def test_defaults_follow_the_cgroup(monkeypatch, limits, expected):
     monkeypatch.setattr(machine, "cgroup_limits", lambda: machine.Limits(*limits))

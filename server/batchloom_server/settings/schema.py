@@ -119,15 +119,15 @@ class Settings(Batching, frozen=True, kw_only=True):
     max_message_bytes: Annotated[
         int,
         Meta(ge=1, le=2000 * MIB),
-        _help("Most tensor bytes in a request or an answer. Default: 256Mi, or 1/8 of a container's memory if less."),
-    ] = field(default_factory=lambda: share_of_memory(1 / 8, 256 * MIB))
+        _help("Most tensor bytes in a request or an answer. Default: 256Mi, or 1/16 of a container's memory if less."),
+    ] = field(default_factory=lambda: share_of_memory(1 / 16, 256 * MIB))
     max_queued_bytes: Annotated[
         int,
         Meta(ge=1),
         _help(
-            "Most bytes that requests and answers hold in all. Default: 1Gi, or 1/4 of a container's memory if less."
+            "Most bytes that requests and answers hold in all. Default: 1Gi, or 1/8 of a container's memory if less."
         ),
-    ] = field(default_factory=lambda: share_of_memory(1 / 4, 1024 * MIB))
+    ] = field(default_factory=lambda: share_of_memory(1 / 8, 1024 * MIB))
     max_queued_requests: Annotated[Count, _help("Most requests admitted and not yet answered.")] = 16384
     receive_window_bytes: Annotated[
         int,
