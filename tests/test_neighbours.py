@@ -75,7 +75,9 @@ async def test_random_mixes_get_their_solo_answers_and_side_effects_happen_once(
             assert counts <= {0, 1}
         if isinstance(result, BatchloomError):
             may_fail = is_guilty or (op["side_effects"] and any(is_poisoned))
-            assert result.code.name in ["INTERNAL"] * may_fail + ["DEADLINE_EXCEEDED"] * bool(timeout), result
+            assert result.code.name in ["INTERNAL"] * may_fail + ["DEADLINE_EXCEEDED", "UNAVAILABLE"] * bool(timeout), (
+                result
+            )
         elif not isinstance(result, asyncio.CancelledError):
             assert not is_guilty
             assert_identical(result.outputs["y"], 2 * x)
@@ -247,3 +249,19 @@ async def test_ten_thousand_calls_wait_and_another_client_takes_its_turn():
             lone = await server.queue(other.call("own", {"x": [-1]}))
         assert (await lone).receipts[0].batch_id <= 3
         assert [result.outputs["y"][0] for result in await burst] == list(range(10_000))
+
+
+async def test_a_request_with_side_effects_that_has_begun_is_never_told_that_a_retry_is_safe():
+    op = {"function": lambda x: {"y": np.zeros((len(x), MIB), np.uint8)}, "max_batch_size": 1}
+    ops = {"plain": op, "effects": op | {"side_effects": True}}
+    async with local_server(max_queued_bytes=4 * MIB, ops=ops) as server:
+        for name, is_safe in (("plain", True), ("effects", False)):
+            with refused("RESOURCE_EXHAUSTED", "--max-queued-bytes"):
+                await server.client.call(name, {"x": [1] * 5})
+            with server.holding(name):
+                call = await server.queue(server.client.call(name, {"x": [1] * 3}))
+                server.engine.budget.held_bytes += 6 * MIB  # As others' unsent replies would.
+            with refused("UNAVAILABLE", "no room") as raised:
+                await call
+            server.engine.budget.held_bytes -= 6 * MIB
+            assert (raised.value.pushback_ms is not None) == is_safe

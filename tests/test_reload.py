@@ -19,7 +19,7 @@ from batchloom_server.settings.schema import SettingsError
 from batchloom_server.settings.sources import load_settings
 from tests import functions
 from tests.checks import assert_top_k, refused, scores
-from tests.servers import local_server, until
+from tests.servers import FakeClock, local_server, until
 
 MODEL = """
 import numpy as np
@@ -132,6 +132,20 @@ async def test_the_old_model_serves_while_the_new_one_loads_and_finishes_what_it
             assert await reloading and await y() == [-1] * 100
         assert await admitted == [2] * 100
         await until(lambda: not server.engine.is_retiring)
+
+
+async def test_a_reload_frees_the_callers_of_an_op_that_is_stuck():
+    async with local_server(FakeClock(), stuck_after_seconds=5, ops={"own": functions.double}) as server:
+        with server.holding("own"):
+            stuck, queued = [await server.queue(server.client.call("own", {"x": [1]})) for _ in range(2)]
+            assert await server.service.reload(lambda: server.service.settings)
+            server.clock.advance(5 * 10**6)
+            for call in (stuck, queued):
+                with refused("UNAVAILABLE", "was stuck"):
+                    await call
+            assert server.service.is_ready() and not server.engine.is_retiring
+            assert (await server.client.call("own", {"x": [1]})).outputs["y"].tolist() == [2]
+        await until(server.is_at_rest)
 
 
 def host_state():

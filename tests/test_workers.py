@@ -176,22 +176,22 @@ async def test_no_op_waits_for_another_to_load_or_for_kernels_that_it_does_not_n
     loaded, warm_up = threading.Event(), kernels.warm_up
     monkeypatch.setattr(kernels, "warm_up", lambda: loaded.wait(60) and warm_up())
 
-    class Slow:
+    class Slow(functions.Scaled):
         def __init__(self):
+            super().__init__(by=2)
             loaded.wait(60)
-
-        def __call__(self, x, shift=0):
-            return {"y": x}
 
     async with local_server(ops={"slow": Slow, "double": functions.double}, wait=False) as server:
         x = scores(1, 4)
-        early = [await server.queue(call) for call in (server.client.top_k(x, 1), y_of(server, "slow", x=[1]))]
+        early = [
+            await server.queue(call) for call in (server.client.top_k(x, 1), y_of(server, "slow", x=x[0], shift=0.5))
+        ]
         wrong = await server.queue(y_of(server, "slow", z=[1]))
         assert await y_of(server, "double", x=[1]) == [2]
         assert len((await server.client.batch([x], shared_name="early")).batched_tensors[0]) == 1
         assert await health_of(server.target) == (False, True)
         loaded.set()
         assert_top_k(await early[0], x, 1)
-        assert await early[1] == [1]
+        assert await early[1] == (2 * x[0] + 0.5).tolist()
         with refused("INVALID_ARGUMENT", "['z']"):
             await wrong

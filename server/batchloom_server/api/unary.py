@@ -179,8 +179,7 @@ class UnaryAdapter(abc.ABC, Generic[M]):
             timeouts = []
         pack = Pack(reading.ask, inputs, calls, timeouts, self._deliver, (reading.replier, calls, echoes))
         self.engine.submit(pack)
-        if pack.holders:
-            self._watcher.soon(functools.partial(self._watch, pack))
+        self._watcher.soon(functools.partial(self._watch, pack))
 
     def _watch(self, pack: Pack) -> None:
         for position, call in enumerate(pack.context[1] if pack.holders else ()):

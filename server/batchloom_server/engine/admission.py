@@ -11,7 +11,7 @@ from batchloom_server.engine.requests import Answer
 from batchloom_server.engine.tasks import Cutting, Piece, Sized, Task
 from batchloom_server.settings.schema import Settings
 
-TOO_LATE = errors.expired("the request could not have been answered before its deadline, so it was not run")
+TOO_LATE = errors.expired("the request could not have been answered before its deadline")
 _EXPIRED = errors.expired()
 
 

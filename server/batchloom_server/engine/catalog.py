@@ -61,14 +61,6 @@ class Catalog:
             for start in starts:
                 start.cancel()
 
-    def close(self) -> None:
-        for pool in self.pools:
-            pool.close()
-
-    @property
-    def is_idle(self) -> bool:
-        return not any(pool.waiting or pool.slots.busy for pool in self.pools)
-
     def op(self, name: str) -> Op:
         if name not in self.ops:
             raise BatchloomError(StatusCode.NOT_FOUND, f"there is no op {quoted(name)}; the ops are {list(self.ops)}")

@@ -65,7 +65,7 @@ class Engine:
         self.is_dead = False
         self.refusal: BatchloomError | None = None
         """Set once no more requests are admitted."""
-        self._retired: list[Catalog] = []
+        self._retired: list[Pool] = []
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(clock, self._turn)
         self._gatherings: dict[Hashable, _Gathering] = {}
@@ -140,11 +140,12 @@ class Engine:
         try:
             await new.start()
         except BaseException:
-            new.close()
+            for pool in new.pools:
+                self._loop.run_in_executor(None, pool.close)
             new.modules.withdraw()
             restore()
             raise
-        self._retired.append(self.catalog)
+        self._retired += self.catalog.pools
         self.catalog, self.meetings.batchers.settings = new, settings
         self.generation += 1
         self._wake()
@@ -165,10 +166,9 @@ class Engine:
         self._ledger.flush()
 
     def close(self) -> None:
-        for catalog in (*self._retired, self.catalog):
-            catalog.close()
+        for pool in (*self._retired, *self.pools):
+            pool.close()
         self.catalog.modules.withdraw()
-        self.meetings.pool.close()
 
     def _answer_empty(self, pack: Pack, route: Route) -> None:
         outcome = route.plan.op.answer_empty(route.plan)
@@ -224,13 +224,14 @@ class Engine:
         for gathering in gatherings.values():
             self._run_at_once(gathering)
 
+    def _fail_all(self, pool: Pool, error: BatchloomError) -> None:
+        for task in [task for task in self._ledger.tasks.values() if task.route.station.pool is pool]:
+            self._ledger.fail(task, error)
+        self.dispatcher.forget(pool)
+
     def _pool_changed(self, pool: Pool) -> None:
         if pool.is_broken:
-            for task in [task for task in self._ledger.tasks.values() if task.route.station.pool is pool]:
-                error = no_worker(pool.op.name)
-                is_final = task.has_begun and pool.op.traits.has_side_effects
-                self._ledger.fail(task, BatchloomError(error.code, error.message) if is_final else error)
-            self.dispatcher.forget(pool)
+            self._fail_all(pool, no_worker(pool.op.name))
         self._wake()
 
     def _wake(self) -> None:
@@ -259,11 +260,20 @@ class Engine:
             self._wake()
         self._alarm.set(self.scheduler.next_wakeup())
         self._alarm.set(self._ledger.deadlines.earliest())
-        for catalog in [catalog for catalog in self._retired if catalog.is_idle and not self._gatherings]:
-            self._retired.remove(catalog)
-            catalog.close()
-            for pool in catalog.pools:
-                self.dispatcher.forget(pool)
+        if self._retired and not self._gatherings:
+            self._close_retired()
+
+    def _close_retired(self) -> None:
+        """Close the ops that a reload replaced, once they have answered everything or are stuck."""
+        now, patience = self.clock.now(), int(self.settings.stuck_after_seconds * 1e9)
+        for pool in list(self._retired):
+            stuck_for = pool.stuck_for(now)
+            if (pool.waiting or pool.slots.busy) and stuck_for < patience:
+                self._alarm.set(now + patience - stuck_for)
+                continue
+            self._retired.remove(pool)
+            self._fail_all(pool, errors.unavailable(f"op {pool.op.name} was stuck, and a reload has replaced it"))
+            self._loop.run_in_executor(None, pool.close)  # Ending a large process takes a while.
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:

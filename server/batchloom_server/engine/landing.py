@@ -32,23 +32,24 @@ class Landing:
     def whole(self, tasks: Sequence[Task], member: Member, outcome: Outcome, run: Run, start: int) -> None:
         first, ledger = tasks[0], self._ledger
         if isinstance(outcome, BatchloomError):
-            answer = Answer(first.pack, first.position, len(tasks), outcome, {})
+            for task in tasks:
+                ledger.fail(task, outcome)
         else:
             rides = ((run, start, start + member.plan.rows),)
             answer = Answer(first.pack, first.position, len(tasks), None, outcome, member.ids, rides)
-        has_leavers = False
-        for task in tasks:
-            has_leavers |= task.done
-            self.leave(task)
-        if not has_leavers and not self._refusal(first, answer):
-            return ledger.end(tasks, answer)
-        for task, own in zip(tasks, answer.each()):
-            if task.done:
-                continue
-            if error := self._refusal(task, own):
-                ledger.fail(task, error)
+            if not (any(task.done for task in tasks) or self._refusal(first, answer)):
+                ledger.end(tasks, answer)
             else:
-                ledger.end([task], own)
+                for task, own in zip(tasks, answer.each()):
+                    self._settle(task, self._refusal(task, own) or own)
+        for task in tasks:
+            self.leave(task)
+
+    def _settle(self, task: Task, ending: Answer | BatchloomError) -> None:
+        if isinstance(ending, BatchloomError):
+            self._ledger.fail(task, ending)
+        elif not task.done:
+            self._ledger.end([task], ending)
 
     def _refusal(self, task: Task, answer: Answer) -> BatchloomError | None:
         if task.plan.op.traits.is_builtin:
@@ -100,17 +101,15 @@ class Landing:
         task.parts.clear()
         plan, inputs, first_row = task.route.plan, task.inputs, task.first_row
 
-        def merged() -> Outcome:
+        def merged() -> Answer | BatchloomError:
             try:
-                return plan.op.merge(plan, inputs, first_row, parts)
+                outputs = plan.op.merge(plan, inputs, first_row, parts)
             except Exception as failure:
                 return as_status(failure, "merging")
+            return Answer(task.pack, task.position, 1, None, outputs, (task.id,), rides)
 
-        def settle(outcome: Outcome) -> None:
-            if isinstance(outcome, BatchloomError):
-                self._ledger.fail(task, outcome)
-            elif not task.done:
-                self._ledger.end([task], Answer(task.pack, task.position, 1, None, outcome, (task.id,), rides))
+        def settle(ending: Answer | BatchloomError) -> None:
+            self._settle(task, ending)
             self.leave(task)
 
         if task.output_bytes <= _MERGE_ON_LOOP_BYTES and len(parts) <= _MERGE_ON_LOOP_PARTS:

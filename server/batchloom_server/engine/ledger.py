@@ -57,9 +57,12 @@ class Ledger:
 
     def fail(self, task: Task, error: BatchloomError) -> None:
         """End a request now, wherever it is, unless it has ended. Rows that a worker holds count until it is done."""
-        if not task.done:
-            self.unqueue(task)
-            self.end([task], Answer(task.pack, task.position, 1, error, {}))
+        if task.done:
+            return
+        if error.pushback_ms is not None and task.plan.op.traits.has_side_effects and task.has_begun:
+            error = BatchloomError(error.code, error.message)  # Pushback would say that a retry is safe.
+        self.unqueue(task)
+        self.end([task], Answer(task.pack, task.position, 1, error, {}))
 
     def unqueue(self, task: Task) -> None:
         for piece in task.pieces or (task,):

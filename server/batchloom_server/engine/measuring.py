@@ -6,9 +6,8 @@ A request is only ever measured by what it holds itself, never by what others ha
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from grpc import StatusCode
 
-from batchloom_proto.errors import BatchloomError, too_large
+from batchloom_proto.errors import BatchloomError, too_large, unavailable
 from batchloom_proto.tensors import Ragged, memory_bytes
 from batchloom_server.batching.budget import Budget
 from batchloom_server.engine.requests import Pack
@@ -79,10 +78,11 @@ def refuse_output(size: int, growth: int, route: Route, budget: Budget, settings
     """For outputs whose size is known only now: `size` bytes in all, `growth` more than has been charged."""
     if size > settings.max_message_bytes:
         return too_large("the output", size, settings.max_message_bytes, "--max-message-bytes")
+    if size > max(budget.max_bytes, _SMALL_BYTES):
+        return too_large("the output", size, budget.max_bytes, "--max-queued-bytes")
     # Answers may overdraw the budget by one message. Otherwise a queue full of inputs could never be answered.
     most = budget.max_bytes + min(settings.max_message_bytes, budget.max_bytes)
     if size <= route.input_bytes + _SMALL_BYTES or budget.held_bytes + growth <= most:
         return None
     problem = f"answers that have not left fill --max-queued-bytes={budget.max_bytes}, so there is no room for this one"
-    may_run_again = not route.plan.op.traits.has_side_effects
-    return BatchloomError(StatusCode.UNAVAILABLE, problem, budget.pushback_ms() if may_run_again else None)
+    return unavailable(problem, budget.pushback_ms())

@@ -67,6 +67,8 @@ class _Session(RequestSession):
         self._open: dict[Pack, int] = {}
         """How many of each pack's requests are unanswered."""
         self._by_tag: dict[int, tuple[Pack, int]] = {}
+        self._unindexed: dict[Pack, None] = {}
+        """Open packs that are not in `_by_tag`. Most are answered before anything is cancelled."""
         self._backlog: deque[Iterator[None]] = deque()
         settings = engine.settings
         welcome = pb.Welcome(
@@ -94,6 +96,7 @@ class _Session(RequestSession):
         self._region = None
         self._backlog.clear()
         self._by_tag.clear()
+        self._unindexed.clear()
         unanswered, self._open = self._open, {}
         for pack in unanswered:
             for position in range(len(pack.callers)):
@@ -134,18 +137,24 @@ class _Session(RequestSession):
                 self.stream.send(replies.stream_error(entry.error, entry.tags))
             else:
                 self._open[entry] = len(entry.callers)
+                self._unindexed[entry] = None
                 calls += len(entry.callers)
                 self._engine.submit(entry)
-                if entry.holders:  # Otherwise it is answered in this very turn.
-                    self._by_tag.update({tag: (entry, position) for position, tag in enumerate(entry.context)})
             if number % _ENTRIES_PER_TURN == 0:
                 yield
-        for tag in message.cancel:
-            if found := self._by_tag.get(tag):
-                self._engine.cancel(*found)
+        if message.cancel:
+            self._cancel(message.cancel)
         # A client that keeps two messages in flight works on the answer to one while we work on the other.
         if len(self._backlog) > 1 and (calls >= _ENOUGH_FOR_A_BATCH or is_large):
             yield
+
+    def _cancel(self, tags: Iterable[int]) -> None:
+        for pack in self._unindexed:
+            self._by_tag |= {tag: (pack, position) for position, tag in enumerate(pack.context)}
+        self._unindexed.clear()
+        for tag in tags:
+            if found := self._by_tag.get(tag):
+                self._engine.cancel(*found)
 
     def _send_answers(self, answers: list[Answer]) -> None:
         answers = [answer for answer in answers if answer.pack in self._open]
@@ -153,9 +162,12 @@ class _Session(RequestSession):
             pack = answer.pack
             if left := self._open.pop(pack) - answer.count:
                 self._open[pack] = left
-            if self._by_tag:
-                for tag in pack.context[answer.first : answer.first + answer.count]:
-                    self._by_tag.pop(tag, None)
+            elif pack in self._unindexed:
+                del self._unindexed[pack]
+            else:
+                for tag in pack.context:
+                    if self._by_tag.get(tag, (None,))[0] is pack:  # The client may have used it again.
+                        del self._by_tag[tag]
         try:
             for message in replies.stream_messages(answers) if answers else ():
                 self.stream.send(message)

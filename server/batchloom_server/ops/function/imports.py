@@ -36,6 +36,10 @@ def _is_from(directory: str, name: str, module: ModuleType | None) -> bool:
     return any(place in (top, top + ".py") or place.startswith(top + os.sep) for place in places)
 
 
+def _is_compiled(module: ModuleType) -> bool:
+    return isinstance(vars(module).get("__loader__"), importlib.machinery.ExtensionFileLoader)
+
+
 def _is_shadowed(directory: str, module_name: str) -> bool:
     """Whether the directory has this module, but another of its name has been imported."""
     top = module_name.partition(".")[0]
@@ -111,9 +115,10 @@ class ModuleScope:
                 with contextlib.suppress(KeyError):  # A namespace package whose parent has gone.
                     if is_ours and _is_from(directory, name, module):
                         taken[name] = module
-        for name, module in taken.items():
-            # Compiled code cannot be loaded twice.
-            if not isinstance(module.__loader__, importlib.machinery.ExtensionFileLoader):
+        # Compiled code cannot be loaded twice, so a package that has any stays as it is.
+        compiled = {name.partition(".")[0] for name, module in taken.items() if _is_compiled(module)}
+        for name in taken:
+            if name.partition(".")[0] not in compiled:
                 del sys.modules[name]
         sys.path[:] = [entry for entry in self._path_before if entry in path] + [
             entry for entry in path if entry not in self._path_before and entry not in self._names

@@ -117,11 +117,9 @@ class FunctionOp(Op):
         inputs = dict(zip(plan.row_specs, batch.inputs))
         lengths = inputs.pop(planning.LENGTHS, None)
         ids = None if self.traits.keeps_rows else inputs.pop(segment_max.IDS)
-        if not plan.is_checked:
+        if early := [_own(member.plan) for member in batch.members if not _own(member.plan).is_checked]:
             try:
-                planning.check_declared(
-                    self.name, model.description, {n: Spec(x.dtype, x.shape) for n, x in inputs.items()}
-                )
+                planning.check_late(self.name, model.description, early, inputs)
             except BatchloomError as error:
                 return [error.copy()] * len(batch.members)
         try:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from grpc import StatusCode
 
-from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large
+from batchloom_proto.errors import BatchloomError, invalid, quoted, too_large, unavailable
 from batchloom_proto.tensors import REAL_DTYPES, Array, Ragged
 from batchloom_server.ops import segment_max, top_k
 from batchloom_server.ops.base import Description, Member, Outcome, Outputs, Part, Port, check_outputs, dense
@@ -80,10 +80,7 @@ class Finisher:
                     self._check_size(size)
                     # Gaps in the ids make an output larger than its input, which nothing has made room for.
                     if (gaps := size - data.nbytes) > gap_room:
-                        problem = "the batch's other requests left no room for this one's output"
-                        raise BatchloomError(
-                            StatusCode.UNAVAILABLE, problem, None if self._settings.side_effects else 10
-                        )
+                        raise unavailable("the batch's other requests left no room for this one's output")
                     gap_room -= max(gaps, 0)
                     kept = {segment_max.OUTPUT: segment_max.pool(data, ids[rows], [member])[0]} | kept
                 elif self._followed:

@@ -81,6 +81,15 @@ def check_declared(op: str, description: Description, given: Mapping[str, Spec])
             )
 
 
+def check_late(op: str, description: Description, plans: Sequence[FunctionPlan], inputs: dict[str, Array]) -> None:
+    """For a batch of requests that were admitted while the function was still loading. Converts their scalars."""
+    for name, dtype, _ in description.inputs:
+        if name in inputs and not any(plan.given[name].shape for plan in plans):
+            converted = _converted(inputs[name], dtype, name)
+            inputs[name] = inputs[name] if converted is None else converted
+    check_declared(op, description, {name: Spec(x.dtype, x.shape) for name, x in inputs.items()})
+
+
 def make_plan(
     op: Op,
     settings: OpSettings,
