@@ -132,8 +132,8 @@ class Settings(Batching, frozen=True, kw_only=True):
     receive_window_bytes: Annotated[
         int,
         Meta(ge=16384, le=_INT32_MAX),
-        _help("Most that gRPC buffers for a call that is not being read. Raise it for distant clients."),
-    ] = 65536
+        _help("Most that gRPC buffers for a call that is not being read."),
+    ] = MIB
     max_batchers: Annotated[Count, _help("Most queues that Batch callers can have at once.")] = 1024
     shared_memory_dir: Annotated[
         Text | None, _help("A directory on tmpfs through which clients on this host pass large tensors.")
