@@ -1,7 +1,7 @@
 """Decides when a unary call's request is read, and sheds the calls that cannot be served.
 
-An unread call holds at most one receive window. Once a read starts, gRPC takes the whole message, and only then tells
-its size. So each read reserves a guess, made from the last messages of the same connection and method.
+gRPC holds up to one receive window of an unread call. Once a read starts, it takes the whole message, and only then
+tells its size. So both count for a guess, made from the last messages of the same connection and method.
 
 A turn starts only as many reads as it can handle in a few milliseconds. A backlog therefore waits here, where it is
 counted, connections take turns, and a call is refused while its caller can still try elsewhere.
@@ -26,22 +26,25 @@ GIVE_UP_SECONDS = 300.0
 _TURN_SECONDS = 0.005
 _FEWEST_READS, _MOST_READS, _READ_BYTES = 4, 64, 4 * 2**20  # For each source at once.
 _FIRST_GUESS = 8 * 2**20
-_SMALL_BYTES = 2**16  # gRPC holds this much of a call whether or not it is read.
+_SMALL_BYTES = 2**16  # Messages this small are read however full the server is. The engine may still refuse them.
 _FORGET_SECONDS = 10.0
 
 _NO_MESSAGE = BatchloomError(StatusCode.UNIMPLEMENTED, "the method takes one request message, and the call had none")
 
 
 class Intake:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, window_bytes: int) -> None:
         self._shared = shared
+        self._window_bytes = window_bytes
+        self._waiting_bytes = 0
+        """A guess at what gRPC holds for the calls that wait."""
         self._sources: dict[tuple[UnaryMethod, bytes], Source] = {}
         self._blocked: dict[Source, None] = {}
         """The sources that have calls waiting, in the order of their turns."""
         self._reading: dict[UnaryCall, float] = {}
         """Since when, oldest first."""
-        self._most_unsent_bytes = max(shared.budget.max_bytes // 2, 2 * _READ_BYTES)
-        """For each source, so that a client that does not read leaves room for the others."""
+        self._share_bytes = max(shared.budget.max_bytes // 2, 2 * _READ_BYTES)
+        """The most for all waiting calls, and for one source's unsent replies, so that there is room for the rest."""
         self._reserved_bytes = 0
         self._seconds_left = _TURN_SECONDS
 
@@ -51,6 +54,7 @@ class Intake:
         if self._blocked:
             for source in list(self._blocked):
                 self._resume(source)
+                self._recount(source)
         return self._seconds_left <= 0
 
     def admit(self, method: UnaryMethod, arrival: Event) -> None:
@@ -67,12 +71,15 @@ class Intake:
             self._read(source, call, call.arrived)
         elif source.guess > _SMALL_BYTES and shared.budget.held_bytes >= shared.budget.max_bytes:
             self._shed(call, f"it holds its --max-queued-bytes of {shared.budget.max_bytes}")
-        elif shared.traffic.unread_calls >= shared.budget.max_requests and len(source.waiting) >= _MOST_READS:
+        elif len(source.waiting) >= _FEWEST_READS and (
+            shared.traffic.unread_calls >= shared.budget.max_requests or self._waiting_bytes >= self._share_bytes
+        ):
             self._shed(call, f"{shared.traffic.unread_calls} calls are waiting to be read")
         else:
             source.waiting.append(call)
             shared.traffic.unread_calls += 1
             self._blocked[source] = None
+            self._recount(source)
 
     def sweep(self) -> None:
         """Call a few times a second."""
@@ -98,8 +105,13 @@ class Intake:
         self._blocked.clear()
         self._sources.clear()
 
+    def _recount(self, source: Source) -> None:
+        waiting_bytes = len(source.waiting) * min(source.guess, self._window_bytes)
+        self._waiting_bytes += waiting_bytes - source.waiting_bytes
+        source.waiting_bytes = waiting_bytes
+
     def _has_room(self, source: Source) -> bool:
-        if source.unsent_bytes > self._most_unsent_bytes:
+        if source.unsent_bytes > self._share_bytes:
             return False
         if source.guess <= _SMALL_BYTES:
             return source.reads < _MOST_READS

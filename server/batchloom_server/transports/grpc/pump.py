@@ -20,7 +20,8 @@ _BYTES_PER_COST = 4096
 
 
 class Pump:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, has_other_work: Callable[[], bool]) -> None:
+        self._has_other_work = has_other_work
         self._poll = core.poll
         self._loop = asyncio.get_running_loop()
         self._may_wait = threading.Lock()
@@ -88,7 +89,7 @@ class Pump:
         """A hand-off costs more than a small call, so if the last event came quickly, look again for a moment."""
         now, self.is_behind = time.monotonic(), False
         self._empty_since = self._empty_since or now
-        if self._is_lively and now - self._empty_since < _SPIN_SECONDS:
+        if self._is_lively and now - self._empty_since < _SPIN_SECONDS and not self._has_other_work():
             os.sched_yield()  # gRPC's own threads may need this core to produce the event.
             self._loop.call_soon(self._turn)
         else:

@@ -44,7 +44,7 @@ def _options(settings: Settings) -> dict[str, int]:
         "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_ping_strikes": 0,  # A client may ping as often as it likes.
-        # Probing would widen an unread call's window to megabytes. It also raises the frame size, so we must.
+        # Probing would widen an unread call's window without limit. It also raises the frame size, so we must.
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": settings.receive_window_bytes,
         "grpc.http2.max_frame_size": 2**22,
@@ -83,9 +83,11 @@ class GrpcTransport:
         self._methods = methods
         self._settings = settings
         self._core = Core(_options(settings), methods)
-        self._shared = Shared(Pump(self._core), budget, traffic, now)
-        self._intake = Intake(self._shared)
-        self._shared.pump.begin_turn = self._intake.begin_turn
+        # Bytes that are not replies belong to requests, whose workers have a better use for the core than polling.
+        pump = Pump(self._core, has_other_work=lambda: budget.held_bytes > traffic.unsent_bytes)
+        self._shared = Shared(pump, budget, traffic, now)
+        self._intake = Intake(self._shared, settings.receive_window_bytes)
+        pump.begin_turn = self._intake.begin_turn
         self._trimmer = Trimmer()
         self._is_accepting = True
 

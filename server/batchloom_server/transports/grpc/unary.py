@@ -22,13 +22,22 @@ _OWN_SECONDS = 15e-6  # About what this package and gRPC spend on a call.
 class Source:
     """One connection's calls to one method. gRPC gives all of a Unix socket's connections the same name."""
 
-    __slots__ = ("connection", "guess", "last_used", "read_seconds", "reads", "unsent_bytes", "waiting")
+    __slots__ = (
+        "connection",
+        "guess",
+        "last_used",
+        "read_seconds",
+        "reads",
+        "unsent_bytes",
+        "waiting",
+        "waiting_bytes",
+    )
 
     def __init__(self, connection: bytes, guess: int) -> None:
         self.connection = connection
         self.guess = guess
         """At the size of its next message."""
-        self.reads = self.unsent_bytes = 0
+        self.reads = self.unsent_bytes = self.waiting_bytes = 0
         self.last_used = self.read_seconds = 0.0
         self.waiting: deque[UnaryCall] = deque()
 
