@@ -148,7 +148,7 @@ def test_clients_that_are_never_closed_are_quiet(default_server):
     asyncio.new_event_loop().run_until_complete(ask_async(shared))
     kept = Client(TARGET)
     ask(kept)
-    assert not {"numba", "batchloom_server"} & set(sys.modules)
+    assert not {"batchloom_server", "ml_dtypes", "numba"} & set(sys.modules)
     """
     assert run(default_server, script) == ""
 

@@ -8,6 +8,7 @@ import sys
 import grpc
 import numpy as np
 import pytest
+from opentelemetry import trace
 
 from batchloom_client import AsyncClient, Client
 from batchloom_client.arguments import as_rows
@@ -43,11 +44,12 @@ class Played(batchloom_pb2_grpc.BatchloomServicer):
 
 
 @contextlib.asynccontextmanager
-async def played(is_blocking, **welcome):
+async def played(is_blocking, tracing=False, **welcome):
     """Yields the server, and a function that starts a `call`."""
     servicer, server = Played(pb.Welcome(max_message_bytes=2**26, **welcome)), grpc.aio.server()
     batchloom_pb2_grpc.add_BatchloomServicer_to_server(servicer, server)
-    client = (Client if is_blocking else AsyncClient)(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", retries=0)
+    port = server.add_insecure_port("127.0.0.1:0")
+    client = (Client if is_blocking else AsyncClient)(f"127.0.0.1:{port}", retries=0, tracing=tracing)
     await server.start()
 
     def start(*args, **options):
@@ -156,3 +158,13 @@ def test_a_framed_request_is_the_message_that_protobuf_would_make():
         form = form_of("call", "op", 3, ("y",), "q", "low", *specs)
         size, pieces = form.encode([elements_of([array]) for array in arrays.values()])
         assert size == len(b"".join(pieces)) and pb.CallRequest.FromString(b"".join(pieces)) == plain
+
+
+async def test_the_whole_trace_context_is_sent():
+    span = trace.SpanContext(1, 2, False, trace.TraceFlags(1), trace.TraceState([("vendor", "state")]))
+    async with played(False, tracing=True) as (server, start):
+        with trace.use_span(trace.NonRecordingSpan(span)):
+            call = start("op", {"x": [1]})
+        entry = await server.entries.get()
+        call.cancel()
+    assert (entry.traceparent, entry.tracestate) == (f"00-{1:032x}-{2:016x}-01", "vendor=state")

@@ -1,4 +1,6 @@
+import sys
 import tracemalloc
+import types
 import urllib.parse
 
 import numpy as np
@@ -53,6 +55,11 @@ def test_a_ragged_tensor_is_refused_where_it_has_no_meaning():
         tensors.decode_packed(tensor, "x", 2)
     with refused("INVALID_ARGUMENT", "`pad`"):
         tensors.decode(tensor, "x")
+
+
+def test_inputs_are_read_while_another_thread_is_importing_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+    assert tensors.canonical([[1, 2]], "x").tolist() == [[1, 2]]
 
 
 def test_one_long_string_does_not_widen_the_others():

@@ -13,6 +13,8 @@ import grpc
 from batchloom_proto.errors import BatchloomError, invalid
 from batchloom_proto.wire import KEEPALIVE_MS, PUSHBACK_HEADER, SHARED_NAME_HEADER
 
+Metadata = tuple[tuple[str, str], ...]
+
 _Path = str | os.PathLike[str]
 _BY_SHARED_NAME = {"loadBalancingConfig": [{"ring_hash_experimental": {"requestHashHeader": SHARED_NAME_HEADER}}]}
 _NOT_CONNECTED = re.compile(

@@ -14,7 +14,7 @@ from grpc import StatusCode
 
 from batchloom_client import forks
 from batchloom_client.arguments import as_deadline
-from batchloom_client.channel import NoRetry, Tls, never_left
+from batchloom_client.channel import Metadata, NoRetry, Tls, never_left
 from batchloom_client.forms import Form, elements_of
 from batchloom_client.link import Link
 from batchloom_client.outbox import Call
@@ -24,8 +24,6 @@ from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array, Ragged
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import SERVICE, SHARED_NAME_HEADER
-
-Metadata = tuple[tuple[str, str], ...]
 
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.01, 2.0
 _MAX_WIRE_BYTES = 2000 * 2**20
@@ -47,18 +45,19 @@ def check_fits_wire(arrays: Sequence[Array | Ragged]) -> None:
         raise errors.too_large("the request", nbytes, _MAX_WIRE_BYTES, "highest possible --max-message-bytes")
 
 
-def _current_traceparent() -> str:
+def _current_trace() -> Metadata:
+    """`traceparent` and `tracestate`, where there are any."""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     carrier: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(carrier)
-    return carrier.get("traceparent", "")
+    return tuple(carrier.items())
 
 
 class Connection(ABC):
     """Connects on first use. It calls `disown` when its client should make another.
 
-    A caller waits for a promise, whose value is its result or its error.
+    A caller awaits a promise, whose value is its result or its error.
     """
 
     def __init__(self, options: Options, disown: Callable[[], object], new_promise: Callable[[], Any]) -> None:
@@ -91,7 +90,7 @@ class Connection(ABC):
         """Called with the lock held."""
 
     @abstractmethod
-    def _wait(self, promise: Any, deadline: int | None) -> Awaitable[Any]:
+    def _wait(self, promise: Any, deadline: int) -> Awaitable[Any]:
         """The promise's value, which is DEADLINE_EXCEEDED once `time.monotonic_ns` reaches the deadline."""
 
     @abstractmethod
@@ -119,15 +118,15 @@ class Connection(ABC):
         if not options.stream:
             return await self._request_unary(form, arrays, timeout)
         deadline = None if timeout is None else as_deadline(timeout)
-        traceparent = _current_traceparent() if options.tracing else ""
+        trace = _current_trace() if options.tracing else ()
         attempt = 0
         while True:
-            call = Call(form, arrays, deadline, traceparent, self._new_promise())
+            call = Call(form, arrays, deadline, trace, self._new_promise())
             link = self.links[form.is_low]
             while link is None or not link.start(call):
                 link = self._renew_link(form.is_low)
             try:
-                outcome = await self._wait(call.promise, deadline)
+                outcome = await (call.promise if deadline is None else self._wait(call.promise, deadline))
             except BaseException:
                 link.abandon(call, cancel=True)
                 raise
@@ -159,8 +158,8 @@ class Connection(ABC):
         """Unless `is_repeatable`, tries again only when the request is known not to have been admitted."""
         deadline = None if timeout is None else as_deadline(timeout)
         metadata = [(SHARED_NAME_HEADER, urllib.parse.quote(shared_name[:256], safe=""))] if shared_name else []
-        if self._options.tracing and (traceparent := _current_traceparent()):
-            metadata.append(("traceparent", traceparent))
+        if self._options.tracing:
+            metadata += _current_trace()
         attempt = 0
         while True:
             left = None if deadline is None else (deadline - time.monotonic_ns()) / 1e9

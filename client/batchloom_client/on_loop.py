@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from batchloom_client import forks
-from batchloom_client.channel import from_rpc_error, open_channel
-from batchloom_client.connection import Connection, Metadata, Options
+from batchloom_client.channel import Metadata, from_rpc_error, open_channel
+from batchloom_client.connection import Connection, Options
 from batchloom_client.link import PATH, Link
 from batchloom_proto import errors
 from batchloom_proto.deadlines import Deadlines
@@ -167,8 +167,8 @@ class LoopConnection(Connection):
         stream.task.add_done_callback(self._streams.discard)
         return stream.link
 
-    def _wait(self, promise: asyncio.Future[Any], deadline: int | None) -> Awaitable[Any]:
-        return promise if deadline is None else self._timeouts.wait(promise, deadline)
+    def _wait(self, promise: asyncio.Future[Any], deadline: int) -> Awaitable[Any]:
+        return self._timeouts.wait(promise, deadline)
 
     async def _send(
         self, path: str, request: bytes, seconds: float | None, metadata: Metadata, by_shared_name: bool

@@ -7,15 +7,15 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
 from batchloom_client import forks
-from batchloom_client.channel import from_rpc_error, open_blocking_channel
-from batchloom_client.connection import Connection, Metadata, Options
+from batchloom_client.channel import Metadata, from_rpc_error, open_blocking_channel
+from batchloom_client.connection import Connection, Options
 from batchloom_client.link import PATH, Link
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
@@ -30,6 +30,11 @@ class _Latch:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.lock.acquire()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self.lock.acquire()
+        yield from ()
+        return self.value
 
 
 class _Stream:
@@ -119,8 +124,8 @@ class ThreadConnection(Connection):
         self._streams = [*(each for each in self._streams if not each.link.has_ended), stream]
         return stream.link
 
-    async def _wait(self, promise: _Latch, deadline: int | None) -> Any:
-        seconds = -1 if deadline is None else min(max(deadline - time.monotonic_ns(), 0) / 1e9, threading.TIMEOUT_MAX)
+    async def _wait(self, promise: _Latch, deadline: int) -> Any:
+        seconds = min(max(deadline - time.monotonic_ns(), 0) / 1e9, threading.TIMEOUT_MAX)
         return promise.value if promise.lock.acquire(True, seconds) else errors.expired()
 
     async def _send(

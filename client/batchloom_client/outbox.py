@@ -1,10 +1,11 @@
 """The calls that a stream has yet to send, and how they are packed into messages. It does no I/O, and has no lock."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchloom_client import shared_memory
+from batchloom_client.channel import Metadata
 from batchloom_client.forms import Encoded, Form, elements_of
 from batchloom_client.shared_memory import Region
 from batchloom_proto import errors, tensors
@@ -19,16 +20,16 @@ _MIN_CALLS, MAX_CALLS = 8, 256
 
 
 class Call:
-    __slots__ = ("arrays", "deadline", "form", "is_sent", "offset", "promise", "tag", "traceparent")
+    __slots__ = ("arrays", "deadline", "form", "is_sent", "offset", "promise", "tag", "trace")
     tag: int
 
     def __init__(
-        self, form: Form, arrays: Sequence[Array | Ragged], deadline: int | None, traceparent: str, promise: Any
+        self, form: Form, arrays: Sequence[Array | Ragged], deadline: int | None, trace: Metadata, promise: Any
     ) -> None:
         self.form = form
         self.arrays: Sequence[Any] = arrays
         self.deadline = deadline
-        self.traceparent = traceparent
+        self.trace = trace
         self.promise = promise
         self.is_sent = False
         self.offset: int | None = None
@@ -63,8 +64,8 @@ class Outbox:
             first = group[0]
             tag = tag or first.tag
             calls = pb.Calls(tags=[call.tag for call in group])
-            if first.traceparent:
-                calls.traceparent = first.traceparent
+            for name, value in first.trace:
+                setattr(calls, name, value)
             timeouts = [0 if call.deadline is None else max((call.deadline - now) // 1000, 1) for call in group]
             if any(timeouts):
                 calls.timeout_micros.extend(timeouts)
@@ -81,7 +82,7 @@ class Outbox:
 
     def _take_groups(self) -> list[list[Call]]:
         """The calls for one message, grouped by what they have in common."""
-        groups: dict[object, list[Call]] = {}
+        groups: dict[object, list[Call]] = defaultdict(list)
         unsent, pending, region, limit = self.calls, self._pending, self.region, self.max_message_bytes
         # With half of the calls in each of two messages, the server works on one while this side works on the other.
         room = min(max(len(pending) + 1 >> 1, _MIN_CALLS), MAX_CALLS)
@@ -108,9 +109,7 @@ class Outbox:
                 break
             call.is_sent = True
             room -= 1
-            groups.setdefault(call if form.is_ragged else (form, call.traceparent, call.offset is None), []).append(
-                call
-            )
+            groups[call if form.is_ragged else (form, call.trace, call.offset is None)].append(call)
         return list(groups.values())
 
 

@@ -5,9 +5,8 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,20 +17,18 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 STRING: DType = np.dtype(object)  # An array of `bytes`.
 MAX_RANK = 30  # numpy 1.x stops at 32 dimensions, and packing adds one.
 
-_IRREGULAR = {pb.BFLOAT16: BFLOAT16, pb.STRING: STRING}
-DTYPES: dict[int, DType] = {
-    code: _IRREGULAR[code] if code in _IRREGULAR else np.dtype(name.lower())
-    for name, code in pb.DataType.items()
-    if code
-}
-CODES = {dtype: pb.DataType.ValueType(code) for code, dtype in DTYPES.items()}
-REAL_DTYPES = frozenset(dtype for code, dtype in DTYPES.items() if code <= pb.UINT64)
+_CODES_BY_NAME = {name.lower(): code for name, code in pb.DataType.items() if code}
+_PLAIN_DTYPES = frozenset(np.dtype(name) for name in _CODES_BY_NAME.keys() - {"bfloat16", "string"})
+
+# Importing ml_dtypes can take longer than all the rest of a client, so these are made when they are first asked for.
+BFLOAT16: DType
+DTYPES: dict[int, DType]
+CODES: dict[DType, pb.DataType.ValueType]
+REAL_DTYPES: frozenset[DType]
 """The 12 dtypes of TopK and SegmentMax."""
-_FIXED_SIZE_DTYPES = frozenset(CODES) - {STRING}
 
 _LIST_DTYPES = {
     "float_values": np.float32,
@@ -42,6 +39,31 @@ _LIST_DTYPES = {
     "string_values": object,
 }
 _STRING_OVERHEAD_BYTES = 48  # The pointer and the header of a `bytes` object.
+
+
+@functools.cache
+def _dtype_of(code: int) -> DType:
+    if code == pb.BFLOAT16:
+        import ml_dtypes
+
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return STRING if code == pb.STRING else np.dtype(pb.DataType.Name(pb.DataType.ValueType(code)).lower())
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in ("BFLOAT16", "DTYPES", "CODES", "REAL_DTYPES"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        dtypes = {code: _dtype_of(code) for code in _CODES_BY_NAME.values()}
+        globals().update(
+            BFLOAT16=dtypes[pb.BFLOAT16],
+            DTYPES=dtypes,
+            CODES={dtype: code for code, dtype in dtypes.items()},
+            REAL_DTYPES=frozenset(dtype for code, dtype in dtypes.items() if code <= pb.UINT64),
+        )
+        return globals()[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,17 +113,19 @@ def _as_strings(array: Array, field: str) -> Array:
 
 
 def _as_array(value: Any) -> Array:
-    torch = sys.modules.get("torch")  # Whoever holds a PyTorch tensor has imported it.
-    if torch and isinstance(value, torch.Tensor):
+    # Whoever holds a PyTorch tensor has imported it. Another thread may be only part of the way through doing so.
+    torch: Any = sys.modules.get("torch")
+    torch_tensor: Any = getattr(torch, "Tensor", ())
+    if isinstance(value, torch_tensor):
         if value.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it.
-            return _as_array(value.detach().view(torch.int16)).view(BFLOAT16)
+            return _as_array(value.detach().view(torch.int16)).view(_dtype_of(pb.BFLOAT16))
         return np.asarray(value.numpy(force=True))
     first = value
     for _ in range(MAX_RANK):
         if not (isinstance(first, list | tuple) and first):
             break
         first = first[0]
-    if torch and isinstance(first, torch.Tensor):
+    if isinstance(first, torch_tensor):
         return np.array([_as_array(item) for item in value])
     # numpy's own string types drop trailing zero bytes, and give every string the room of the longest.
     array = np.asarray(value, object if isinstance(first, str | bytes) else None)
@@ -110,7 +134,7 @@ def _as_array(value: Any) -> Array:
 
 def canonical(value: Any, field: str) -> Array:
     """A PyTorch tensor or anything that numpy can view, as a C-contiguous, native-order array that a Tensor carries."""
-    if type(value) is np.ndarray and value.dtype in _FIXED_SIZE_DTYPES and value.flags.c_contiguous:
+    if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.flags.c_contiguous:
         return value
     try:
         array = _as_array(value)
@@ -119,7 +143,7 @@ def canonical(value: Any, field: str) -> Array:
     if array.dtype.kind in "OSUT":
         return _as_strings(array, field)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    if dtype not in CODES:
+    if dtype not in _PLAIN_DTYPES and dtype != _dtype_of(pb.BFLOAT16):
         raise invalid(f"{field} has dtype {array.dtype}, which a tensor cannot carry")
     return np.asarray(array, dtype, order="C")
 
@@ -142,10 +166,10 @@ def checked_size(shape: Shape, field: str) -> int:
 
 @functools.lru_cache(1024)
 def _layout(code: int, shape: Shape, field: str) -> tuple[DType, Shape, int]:
-    if code not in DTYPES:
+    if code not in _CODES_BY_NAME.values():
         problem = f"has dtype {code}" if code else "is missing or has no dtype"
         raise invalid(f"{field} {problem}; it needs one of {', '.join(pb.DataType.keys()[1:])}")
-    return DTYPES[code], shape, checked_size(shape, field)
+    return _dtype_of(code), shape, checked_size(shape, field)
 
 
 def _row_lengths(tensor: pb.Tensor, shape: Shape, field: str) -> tuple[Array, Shape]:
@@ -254,7 +278,7 @@ def decode(tensor: pb.Tensor, field: str) -> Array:
 
 def decode_reply(tensor: pb.Tensor, count: int) -> Array | Ragged:
     """Like `decode_packed`, for what the server sent: writable, and without the checks that numpy makes anyway."""
-    dtype, shape = DTYPES[tensor.dtype], tensor.shape[:]
+    dtype, shape = _dtype_of(tensor.dtype), tensor.shape[:]
     if not (dtype.hasobject or -1 in shape):
         return np.ndarray((count, *shape), dtype, bytearray(tensor.content))
     decoded = decode_packed(tensor, "an output", count)
@@ -263,7 +287,7 @@ def decode_reply(tensor: pb.Tensor, count: int) -> Array | Ragged:
 
 @functools.lru_cache(1024)
 def encoded_layout(dtype: DType, shape: Shape) -> bytes:
-    return pb.Tensor(dtype=CODES[dtype], shape=shape).SerializeToString()
+    return pb.Tensor(dtype=_CODES_BY_NAME[dtype_name(dtype)], shape=shape).SerializeToString()
 
 
 def encode_layout(tensor: pb.Tensor, dtype: DType, shape: Shape) -> None:
