@@ -152,6 +152,7 @@ class LocalServer(Observer):
         self.target, self.http, self.service = server.addresses[0], server.http_address, server.service
         self.engine, self.clock, self.client = server.service.engine, server.service.engine.clock, client
         self.rendezvous, self.batchers = self.engine.meetings.rendezvous, self.engine.meetings.batchers
+        self.rest = server.rest_address
         self._arrivals = 0
         self.engine.observers.append(self)
 

@@ -62,8 +62,8 @@ async def serving(**given):
 
     held = []
     routes = [
-        Route("POST", "/crc", lambda exchange: exchange.reply(b"%d" % zlib.crc32(exchange.message))),
-        Route("POST", "/count/{size}", lambda exchange: exchange.reply(counting(int(exchange.names["size"])))),
+        Route("POST", "/crc", lambda exchange: exchange.reply(ok(b"%d" % zlib.crc32(exchange.message)))),
+        Route("POST", "/count/{size}", lambda exchange: exchange.reply(ok(counting(int(exchange.names["size"]))))),
         Route("POST", "/hold", held.append),
         Route("POST", "/fail", fail),
     ]
@@ -76,6 +76,10 @@ async def serving(**given):
     finally:
         await transport.stop(1)
     await until(lambda: not (budget.held_bytes or traffic.unsent_bytes or traffic.unread_calls))
+
+
+def ok(body):
+    return body, b"", 200
 
 
 def counting(size):
@@ -188,7 +192,7 @@ async def test_a_handler_hears_that_its_caller_has_gone():
             await until(lambda: rig.held)
             rig.held[0].watch(gone.set)
         await gone.wait()
-        rig.held[0].reply(b"too late")
+        rig.held[0].reply(ok(b"too late"))
         assert 90e9 < rig.held[0].timeout <= 100e9 and rig.budget.held_bytes == 0
 
 

@@ -26,6 +26,7 @@ class Server:
     service: Service
     addresses: list[str]
     http_address: str | None
+    rest_address: str | None
     warm: asyncio.Task[None]
     """Ends when the server is ready, or with the error that keeps it from ever being so."""
 
@@ -66,21 +67,31 @@ def _observe(service: Service, http: listeners.TcpAddress | None, stack: context
 async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterator[Server]:
     """Listens on entry, before the ops are warm, and drains on exit."""
     addresses, http = listeners.prepare(settings)
+    rest_address = listeners.rest_address(settings)
     async with contextlib.AsyncExitStack() as stack:
         service = Service(settings, clock or SystemClock())
         stack.callback(service.close)
         http_address = _observe(service, http, stack)
+        rest = None
+        if rest_address:
+            from batchloom_server.transports.http.server import HttpTransport
+
+            rest = HttpTransport(service.rest_routes(), rest_address, settings, service.engine.budget, service.traffic)
+            stack.push_async_callback(rest.stop, 0)  # In case gRPC cannot start.
         transport = GrpcTransport(service.methods, settings, service.engine.budget, service.traffic)
         bound = await transport.start(addresses)
         warm = asyncio.create_task(service.warm_up())
         stack.callback(warm.cancel)
         try:
-            yield Server(service, [str(address) for address in bound], http_address, warm)
+            yield Server(
+                service, [str(address) for address in bound], http_address, str(rest.address) if rest else None, warm
+            )
         finally:
             loop = asyncio.get_running_loop()
             grace_ends = loop.time() + settings.drain_grace_seconds
             await service.drain(can_finish=not (warm.done() and (warm.cancelled() or warm.exception())))
-            await transport.stop(max(grace_ends - loop.time(), _FLUSH_SECONDS))
+            seconds = max(grace_ends - loop.time(), _FLUSH_SECONDS)
+            await asyncio.gather(*[each.stop(seconds) for each in (transport, rest) if each])
 
 
 async def _reload_when_asked(asked: asyncio.Event, service: Service, read_settings: Callable[[], Settings]) -> None:
@@ -108,7 +119,8 @@ async def serve(settings: Settings, read_settings: Callable[[], Settings]) -> No
             server.warm.result()
             gc.freeze()  # Collections no longer walk the modules and compiled kernels.
             http = f"; http on {server.http_address}" if server.http_address else ""
-            log.info("ready on %s%s", ", ".join(server.addresses), http)
+            rest = f"; rest on {server.rest_address}" if server.rest_address else ""
+            log.info("ready on %s%s%s", ", ".join(server.addresses), http, rest)
             reloading = asyncio.create_task(_reload_when_asked(reload, server.service, read_settings))
             await stop
             reloading.cancel()

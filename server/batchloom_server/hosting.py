@@ -24,6 +24,7 @@ class EmbeddedServer:
     target: str
     """Its gRPC address."""
     http_address: str | None
+    rest_address: str | None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -38,7 +39,11 @@ class EmbeddedServer:
         except BaseException:
             self.__exit__()
             raise
-        self.target, self.http_address = server.addresses[0], server.http_address
+        self.target, self.http_address, self.rest_address = (
+            server.addresses[0],
+            server.http_address,
+            server.rest_address,
+        )
         return self
 
     def __exit__(self, *exc_info: object) -> None:

@@ -18,6 +18,7 @@ from batchloom_server.api.native.batch import batch_methods
 from batchloom_server.api.native.stream import stream_methods
 from batchloom_server.api.native.unary import op_methods
 from batchloom_server.api.reflection import reflection_methods
+from batchloom_server.api.routes import Route
 from batchloom_server.api.streams import RequestSession
 from batchloom_server.api.tf_serving.metadata import MODELS, ServingMetadataApi
 from batchloom_server.api.tf_serving.predict import PREDICTION, predict_methods
@@ -60,17 +61,25 @@ class Service:
         self.last_reload_ok = True
         names = ("", "readiness", SERVICE, v2.SERVICE, PREDICTION, MODELS)
         self._health = HealthApi(dict.fromkeys(names, self.is_ready) | {"liveness": self.is_live})
+        self._metadata = MetadataApi(engine, self.statistics, self.is_live, self.is_ready)
+        self._serving_metadata = ServingMetadataApi(engine, self.is_ready, lambda: self.is_leaving)
         self.methods: Methods = {
             **op_methods(engine),
             **batch_methods(engine),
             **stream_methods(engine, self.streams),
             **infer_methods(engine, self._infer_streams),
-            **MetadataApi(engine, self.statistics, self.is_live, self.is_ready).methods(),
+            **self._metadata.methods(),
             **predict_methods(engine),
-            **ServingMetadataApi(engine, self.is_ready, lambda: self.is_leaving).methods(),
+            **self._serving_metadata.methods(),
             **self._health.methods(),
             **reflection_methods(module.DESCRIPTOR for module in _REFLECTED),
         }
+
+    def rest_routes(self) -> list[Route]:
+        from batchloom_server.api.tf_serving.rest import serving_routes
+        from batchloom_server.api.v2.rest import v2_routes
+
+        return [*v2_routes(self.engine, self._metadata), *serving_routes(self.engine, self._serving_metadata)]
 
     def _stuck_seconds(self) -> dict[str, float]:
         now = self.engine.clock.now()

@@ -47,13 +47,18 @@ def datatype(dtype: DType, field: str) -> str:
     return _DATATYPES[dtype]
 
 
+def dtype_of(datatype: str, field: str) -> DType:
+    if datatype not in DTYPES:
+        raise invalid(f"{field} has datatype {quoted(datatype)}; it needs one of {', '.join(DTYPES)}")
+    return DTYPES[datatype]
+
+
 def layout(tensor: "Tensor") -> tuple[DType, Shape]:
     """A tensor's dtype and shape, without touching its elements."""
     field, shape = quoted(tensor.name), tuple(tensor.shape[:])
-    if tensor.datatype not in DTYPES:
-        raise invalid(f"{field} has datatype {quoted(tensor.datatype)}; it needs one of {', '.join(DTYPES)}")
+    dtype = dtype_of(tensor.datatype, field)
     tensors.checked_size(shape, field)
-    return DTYPES[tensor.datatype], shape
+    return dtype, shape
 
 
 def from_raw(content: bytes, dtype: DType, shape: Shape, field: str) -> Array:

@@ -11,7 +11,7 @@ from batchloom_server.api.calls import Call, Methods, Unary
 from batchloom_server.api.messages import M, parse
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.requests import Answer
-from batchloom_server.ops.base import Op, Outputs
+from batchloom_server.ops.base import Input, Op, Outputs, dense
 
 VERSION = 1
 VERSION_NAMES = ("", str(VERSION))  # None given means the latest.
@@ -41,6 +41,15 @@ def input_field(name: str) -> str:
 def check_k_tensor(dtype: DType, shape: Shape) -> None:
     if dtype.kind not in "iu" or any(extent != 1 for extent in shape):
         raise invalid(f"k is {dtype_name(dtype)} {list(shape)}; it must be one integer")
+
+
+def take_k(op: Op, inputs: dict[str, Input]) -> int | None:
+    """Takes it out of the inputs, if it is there and is for TopK."""
+    if not (op.traits.takes_k and K in inputs):
+        return None
+    given = inputs.pop(K)
+    check_k_tensor(given.dtype, given.shape)
+    return int(dense(given).item())
 
 
 def chosen_outputs(answer: Answer) -> Outputs:

@@ -11,6 +11,8 @@ JSON = b"Content-Type: application/json\r\n"
 TEXT = b"Content-Type: text/plain\r\n"
 
 Body = bytes | bytearray
+Reply = tuple[bytes, bytes, int]
+"""The body, whole header lines and the status. The lines are sent as they are, so must hold nothing of a caller's."""
 
 
 class Exchange(Rpc, Protocol):
@@ -21,13 +23,13 @@ class Exchange(Rpc, Protocol):
     message: Body
     """The body, decompressed. It is emptied when the handler returns."""
 
-    def reply(self, message: bytes, headers: bytes = JSON, status: int = 200) -> None:
-        """`headers` are whole lines, sent as they are, so nothing of a caller's may be in them."""
+    def reply(self, reply: Reply, /) -> None:
+        """The body counts against the server's byte budget until it has left."""
 
     def fail(self, error: BatchloomError) -> None: ...
 
     def watch(self, gone: Callable[[], None]) -> None:
-        """Call `gone` if the caller disconnects first."""
+        """Call `gone` if the caller disconnects first, or already has."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,26 +1,23 @@
-"""Turns the unary calls of one turn into packs, and answers into replies, whatever the protocol.
+"""Turns the unary gRPC calls of one turn into packs, whatever the protocol.
 
 A client's requests mostly differ only in their elements. So once one has been read, a stencil remembers the bytes
 around its elements, and others that have the same bytes there are packed together without being parsed.
 """
 
 import abc
-import asyncio
-import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import numpy as np
 
-from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import DType, Shape
 from batchloom_server.api.calls import Call
 from batchloom_server.api.messages import Holes, Lifted, M, read_in_place
+from batchloom_server.api.submitting import Reading, Submitter
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.execution import as_status
-from batchloom_server.engine.requests import Answer, Ask, Pack
 from batchloom_server.ops.base import Input
 
 ECHO = "\0echo"
@@ -30,19 +27,6 @@ _MAX_STENCILS = 8192
 _MAX_LAYOUTS = 4  # For messages of one length.
 _MAX_LITERAL_BYTES = 2048
 _PACK_BYTES = 2 * 2**20
-_WATCH_SECONDS = 0.01
-
-Replier = Callable[[Answer, Sequence[bytes]], Sequence[bytes]]
-"""A reply for each request of an answer, given what each is to echo. May raise BatchloomError."""
-
-
-class Reading(NamedTuple):
-    ask: Ask
-    inputs: Mapping[str, Input]
-    replier: Replier
-    timeout: int | None = None
-    """One that the message itself gives, in nanoseconds."""
-    echo: bytes = b""
 
 
 @dataclass(slots=True, eq=False)
@@ -62,31 +46,12 @@ class _Layout:
     stencils: dict[object, _Stencil] = field(default_factory=dict)
 
 
-class Watcher:
-    """Listens for the cancellation of calls that have waited a while. For most it would cost more than they do."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._recent: list[Callable[[], None]] = []
-
-    def soon(self, watch: Callable[[], None]) -> None:
-        if not self._recent:
-            self._loop.call_later(_WATCH_SECONDS, self._watch)
-        self._recent.append(watch)
-
-    def _watch(self) -> None:
-        recent, self._recent = self._recent, []
-        for watch in recent:
-            watch()
-
-
-class UnaryAdapter(abc.ABC, Generic[M]):
+class UnaryAdapter(Submitter[Call], abc.ABC, Generic[M]):
     kind: type[M]
     holes: Holes
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._watcher = Watcher()
+        super().__init__(engine)
         self._layouts: dict[int, list[_Layout]] = {}
         """By message length."""
         self._stencil_count = 0
@@ -99,9 +64,6 @@ class UnaryAdapter(abc.ABC, Generic[M]):
     @abc.abstractmethod
     def identify(self, raw: bytes) -> tuple[str, bytes]:
         """The op and the echo of a request that could not be read, as far as it has them."""
-
-    def fail(self, call: Call, error: BatchloomError, echo: bytes) -> None:
-        call.fail(error)
 
     def handle(self, calls: Sequence[Call]) -> None:
         if self._generation != self.engine.generation or self._stencil_count > _MAX_STENCILS:
@@ -135,7 +97,7 @@ class UnaryAdapter(abc.ABC, Generic[M]):
             return self.fail(call, error, echo)
         if lifted.claimed:
             self._remember(reading, lifted)
-        self._submit(reading, reading.inputs, [call], [reading.echo])
+        self.submit(reading, reading.inputs, [call], [reading.echo])
 
     def _remember(self, reading: Reading, lifted: Lifted) -> None:
         raw, spans = lifted.raw, lifted.claimed
@@ -169,35 +131,4 @@ class UnaryAdapter(abc.ABC, Generic[M]):
                 elements = b"".join([view[start:end] for view in views])
                 inputs[name] = np.ndarray((len(calls), *shape), dtype, elements)
         echoes = [raw[stencil.echo] for raw in messages] if stencil.echo else [stencil.reading.echo] * len(calls)
-        self._submit(stencil.reading, inputs, calls, echoes)
-
-    def _submit(self, reading: Reading, inputs: Mapping[str, Input], calls: list[Call], echoes: list[bytes]) -> None:
-        timeouts = [call.timeout for call in calls]
-        if (own := reading.timeout) is not None:
-            timeouts = [own if timeout is None else min(timeout, own) for timeout in timeouts]
-        elif timeouts.count(None) == len(calls):
-            timeouts = []
-        pack = Pack(reading.ask, inputs, calls, timeouts, self._deliver, (reading.replier, calls, echoes))
-        self.engine.submit(pack)
-        self._watcher.soon(functools.partial(self._watch, pack))
-
-    def _watch(self, pack: Pack) -> None:
-        for position, call in enumerate(pack.context[1] if pack.holders else ()):
-            call.watch(functools.partial(self.engine.cancel, pack, position))
-
-    def _deliver(self, answers: list[Answer]) -> None:
-        for answer in answers:
-            replier, calls, echoes = answer.pack.context
-            if answer.count != len(calls):
-                own = slice(answer.first, answer.first + answer.count)
-                calls, echoes = calls[own], echoes[own]
-            error = answer.error
-            if error is None:
-                try:
-                    for call, reply in zip(calls, replier(answer, echoes)):
-                        call.reply(reply)
-                    continue
-                except Exception as failure:
-                    error = as_status(failure, "writing a reply")
-            for call, echo in zip(calls, echoes):
-                self.fail(call, error, echo)
+        self.submit(stencil.reading, inputs, calls, echoes)

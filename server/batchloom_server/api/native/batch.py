@@ -12,7 +12,8 @@ from batchloom_server.api.calls import Call, Methods, Unary
 from batchloom_server.api.messages import Lifted, parse
 from batchloom_server.api.native.messages import TENSOR_HOLES, decode, is_low, uses_lists
 from batchloom_server.api.native.replies import UnaryReplier, tensor_field
-from batchloom_server.api.unary import Reading, UnaryAdapter, Watcher
+from batchloom_server.api.submitting import Reading, Watcher
+from batchloom_server.api.unary import UnaryAdapter
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.requests import Ask, specs_of
 from batchloom_server.ops.batch.batchers import BatcherChoice, Scope

@@ -8,7 +8,8 @@ from batchloom_server.api.calls import Methods, Unary
 from batchloom_server.api.messages import Lifted
 from batchloom_server.api.native.messages import REQUEST_HOLES, OpRequest, op_of, read_request, tensors_of, uses_lists
 from batchloom_server.api.native.replies import UnaryReplier
-from batchloom_server.api.unary import Reading, UnaryAdapter
+from batchloom_server.api.submitting import Reading
+from batchloom_server.api.unary import UnaryAdapter
 from batchloom_server.engine.core import Engine
 
 _TOP_K_FIELDS = {"values": pb.TopKResponse.VALUES_FIELD_NUMBER, "indices": pb.TopKResponse.INDICES_FIELD_NUMBER}

@@ -14,7 +14,7 @@ from batchloom_server.engine.core import Engine
 from batchloom_server.ops.base import Op, Port
 
 MODELS = "tensorflow.serving.ModelService"
-_SIGNATURE_DEF = "signature_def"
+SIGNATURE_DEF = "signature_def"
 
 
 def _signature(op: Op) -> tensorflow_pb2.SignatureDef:
@@ -39,20 +39,20 @@ class ServingMetadataApi:
 
     def methods(self) -> Methods:
         return {
-            f"/{PREDICTION}/GetModelMetadata": models.answering(pb.GetModelMetadataRequest, self._metadata),
-            f"/{MODELS}/GetModelStatus": models.answering(pb.GetModelStatusRequest, self._status),
+            f"/{PREDICTION}/GetModelMetadata": models.answering(pb.GetModelMetadataRequest, self.metadata),
+            f"/{MODELS}/GetModelStatus": models.answering(pb.GetModelStatusRequest, self.status),
             **models.refusing(MODELS, {"HandleReloadConfigRequest": "send the server SIGHUP"}),
         }
 
-    def _metadata(self, request: pb.GetModelMetadataRequest) -> pb.GetModelMetadataResponse:
+    def metadata(self, request: pb.GetModelMetadataRequest) -> pb.GetModelMetadataResponse:
         op = models.find_loaded(self._engine, request.model_spec.name, version_of(request.model_spec))
-        if set(request.metadata_field) != {_SIGNATURE_DEF}:
-            raise invalid(f"metadata_field is {quoted(request.metadata_field[:])}; it must be [{_SIGNATURE_DEF!r}]")
+        if set(request.metadata_field) != {SIGNATURE_DEF}:
+            raise invalid(f"metadata_field is {quoted(request.metadata_field[:])}; it must be [{SIGNATURE_DEF!r}]")
         response = pb.GetModelMetadataResponse(model_spec=served_spec(op.name))
-        response.metadata[_SIGNATURE_DEF].Pack(pb.SignatureDefMap(signature_def={SIGNATURE: _signature(op)}))
+        response.metadata[SIGNATURE_DEF].Pack(pb.SignatureDefMap(signature_def={SIGNATURE: _signature(op)}))
         return response
 
-    def _status(self, request: pb.GetModelStatusRequest) -> pb.GetModelStatusResponse:
+    def status(self, request: pb.GetModelStatusRequest) -> pb.GetModelStatusResponse:
         models.find(self._engine, request.model_spec.name, version_of(request.model_spec))
         response = pb.GetModelStatusResponse()
         entry = response.model_version_status.add(version=models.VERSION, status=pb.StatusProto())

@@ -16,10 +16,11 @@ from batchloom_proto.wire import field_header
 from batchloom_server.api import models
 from batchloom_server.api.calls import Methods, Unary
 from batchloom_server.api.messages import Holes, Lifted, Piece, each_share, joined, map_entry_head
-from batchloom_server.api.unary import Reading, UnaryAdapter
+from batchloom_server.api.submitting import Reading
+from batchloom_server.api.unary import UnaryAdapter
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.requests import Answer, Ask, specs_of
-from batchloom_server.ops.base import check_names, check_outputs, dense
+from batchloom_server.ops.base import Input, Op, Outputs, check_names, check_outputs, dense
 
 PREDICTION = "tensorflow.serving.PredictionService"
 SIGNATURE = "serving_default"
@@ -36,10 +37,14 @@ _SIZING = "batchloom/sizing"
 RECEIPT_OUTPUTS = (_BATCH_INDEX, _RECEIPTS, _SIZING)
 
 
+def check_signature(name: str) -> None:
+    if name not in ("", SIGNATURE):
+        raise invalid(f"signature_name is {quoted(name)}; the only signature is {SIGNATURE}")
+
+
 def version_of(spec: pb.ModelSpec) -> str:
     """The version that a ModelSpec asks for, once the rest of it is checked."""
-    if spec.signature_name not in ("", SIGNATURE):
-        raise invalid(f"signature_name is {quoted(spec.signature_name)}; the only signature is {SIGNATURE}")
+    check_signature(spec.signature_name)
     if spec.version_label:
         raise models.unimplemented(f"version_label {quoted(spec.version_label)}", "leave it out")
     return str(spec.version.value) if spec.HasField("version") else ""
@@ -58,8 +63,16 @@ def _response_head(name: str) -> bytes:
     return response.SerializeToString()
 
 
-def _filtered(answer: Answer, wanted: Sequence[str]) -> dict[str, Array]:
-    outputs = {name: dense(output) for name, output in answer.outputs.items()}
+def ask_of(op: Op, inputs: dict[str, Input], wanted: Sequence[str]) -> Ask:
+    """If `k` is among the inputs, it is taken out of them."""
+    check_names(wanted, "output")
+    check_outputs(op.name, wanted, None)
+    k = models.take_k(op, inputs)
+    return Ask(op.name, specs_of(inputs), k, tuple([name for name in wanted if name not in RECEIPT_OUTPUTS]))
+
+
+def filtered(answer: Answer, wanted: Sequence[str]) -> Outputs:
+    outputs = dict(answer.outputs)
     if any(name in RECEIPT_OUTPUTS for name in wanted):
         receipts = np.array(answer.receipts() * answer.count, np.int64).reshape(-1, 9)
         outputs[_RECEIPTS], outputs[_SIZING] = receipts[:, :6].copy(), receipts[:, 6:].copy()
@@ -71,8 +84,8 @@ def _replies(wanted: Sequence[str], answer: Answer, echoes: Sequence[bytes]) -> 
     """Lists, as TensorFlow Serving sends: tf.make_ndarray reads either form, but much code reads `float_val`."""
     count, number = answer.count, pb.PredictResponse.OUTPUTS_FIELD_NUMBER
     columns: list[bytes | Iterable[Piece]] = [_response_head(answer.pack.ask.op)]
-    for name, output in _filtered(answer, wanted).items():
-        shape = answer.shape_of(output)
+    for name, output in filtered(answer, wanted).items():
+        output, shape = dense(output), answer.shape_of(output)
         head, raw_field = tensor_proto.listed_head(output.dtype, shape)
         if raw_field:
             head += field_header(raw_field, output.nbytes // count)
@@ -106,26 +119,20 @@ class _PredictAdapter(UnaryAdapter[pb.PredictRequest]):
             if request.HasField(option):
                 raise models.unimplemented(option, "leave it out")
         check_names(tensors)
-        check_names(wanted, "output")
-        check_outputs(op.name, wanted, None)
 
-        inputs, k, size, limit = {}, None, 0, self.engine.settings.max_message_bytes
+        inputs: dict[str, Input] = {}
+        size, limit = 0, self.engine.settings.max_message_bytes
         for name in sorted(tensors):
             tensor, field = tensors[name], models.input_field(name)
             dtype, shape = tensor_proto.layout(tensor, field)
-            is_k = name == models.K and op.traits.takes_k
-            if is_k:
+            if name == models.K and op.traits.takes_k:
                 models.check_k_tensor(dtype, shape)
             # A short list stands for a whole tensor, which has to be measured before it is written out.
             elif (size := size + tensor_proto.decoded_bytes(tensor, dtype, shape)) > limit:
                 raise too_large("the request", size, limit, "--max-message-bytes")
             x = _in_place(tensor, dtype, shape, name, lifted)
-            x = tensor_proto.decode(tensor, dtype, shape, field) if x is None else x
-            if is_k:
-                k = x.item()
-            else:
-                inputs[name] = x
-        ask = Ask(op.name, specs_of(inputs), k, tuple([name for name in wanted if name not in RECEIPT_OUTPUTS]))
+            inputs[name] = tensor_proto.decode(tensor, dtype, shape, field) if x is None else x
+        ask = ask_of(op, inputs, wanted)
         return Reading(ask, inputs, functools.partial(_replies, wanted))
 
     def identify(self, raw: bytes) -> tuple[str, bytes]:

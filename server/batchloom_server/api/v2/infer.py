@@ -15,7 +15,8 @@ from batchloom_server.api import models
 from batchloom_server.api.calls import Call, Methods, Stream, Streaming, Unary
 from batchloom_server.api.messages import Holes, Lifted
 from batchloom_server.api.streams import RequestSession
-from batchloom_server.api.unary import ECHO, Reading, UnaryAdapter
+from batchloom_server.api.submitting import Reading
+from batchloom_server.api.unary import ECHO, UnaryAdapter
 from batchloom_server.api.v2 import replies
 from batchloom_server.api.v2.requests import ask_of, check_supported
 from batchloom_server.engine.core import Engine

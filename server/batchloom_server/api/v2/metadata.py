@@ -44,20 +44,20 @@ class MetadataApi:
     ) -> None:
         self._engine = engine
         self._statistics = statistics
-        self._is_live = is_live
-        self._is_ready = is_ready
+        self.is_live = is_live
+        self.is_ready = is_ready
 
     def methods(self) -> Methods:
         handlers = {
-            "ServerLive": models.answering(pb.ServerLiveRequest, lambda _: pb.ServerLiveResponse(live=self._is_live())),
+            "ServerLive": models.answering(pb.ServerLiveRequest, lambda _: pb.ServerLiveResponse(live=self.is_live())),
             "ServerReady": models.answering(
-                pb.ServerReadyRequest, lambda _: pb.ServerReadyResponse(ready=self._is_ready())
+                pb.ServerReadyRequest, lambda _: pb.ServerReadyResponse(ready=self.is_ready())
             ),
             "ModelReady": models.answering(pb.ModelReadyRequest, self._model_ready),
-            "ServerMetadata": models.answering(pb.ServerMetadataRequest, self._server_metadata),
-            "ModelMetadata": models.answering(pb.ModelMetadataRequest, self._model_metadata),
-            "ModelConfig": models.answering(pb.ModelConfigRequest, self._model_config),
-            "ModelStatistics": models.answering(pb.ModelStatisticsRequest, self._model_statistics),
+            "ServerMetadata": models.answering(pb.ServerMetadataRequest, self.server_metadata),
+            "ModelMetadata": models.answering(pb.ModelMetadataRequest, self.model_metadata),
+            "ModelConfig": models.answering(pb.ModelConfigRequest, self.model_config),
+            "ModelStatistics": models.answering(pb.ModelStatisticsRequest, self.model_statistics),
         }
         served = {f"/{v2.SERVICE}/{name}": handler for name, handler in handlers.items()}
         return {**served, **models.refusing(v2.SERVICE, _UNSUPPORTED)}
@@ -65,13 +65,13 @@ class MetadataApi:
     def _model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         # As in Triton, a model that does not exist is not ready, rather than an error.
         exists = request.name in self._engine.catalog.ops and request.version in models.VERSION_NAMES
-        return pb.ModelReadyResponse(ready=exists and self._is_ready())
+        return pb.ModelReadyResponse(ready=exists and self.is_ready())
 
-    def _server_metadata(self, request: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
+    def server_metadata(self, request: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
         extensions = ("model_configuration", "parameters", "schedule_policy", "statistics")
         return pb.ServerMetadataResponse(name=_NAME, version=importlib.metadata.version(_NAME), extensions=extensions)
 
-    def _model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
+    def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
         op = models.find_loaded(self._engine, request.name, request.version)
         response = pb.ModelMetadataResponse(name=op.name, versions=[str(models.VERSION)], platform=_NAME)
         for described, ports in ((response.inputs, op.description.inputs), (response.outputs, op.description.outputs)):
@@ -79,7 +79,7 @@ class MetadataApi:
                 described.add(name=port.name, datatype=_datatype(port), shape=port.shape)
         return response
 
-    def _model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
+    def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
         op = models.find_loaded(self._engine, request.name, request.version)
         batching = self._engine.catalog.stations[op.name][""].batching
         # To Triton's tools a batch dimension means that row i in gives row i out, which SegmentMax does not do.
@@ -103,7 +103,7 @@ class MetadataApi:
                 described.add(name=port.name, data_type=_config_type(port), dims=dims)
         return pb.ModelConfigResponse(config=config)
 
-    def _model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
+    def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
         names = [request.name] if request.name else list(self._engine.catalog.ops)
         ops = [models.find(self._engine, name, request.version) for name in names]
         return pb.ModelStatisticsResponse(model_stats=[self._statistics_of(op.name) for op in ops])

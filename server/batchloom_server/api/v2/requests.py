@@ -6,7 +6,7 @@ from typing import Any
 from batchloom_proto.errors import invalid, quoted
 from batchloom_server.api import models
 from batchloom_server.engine.requests import Ask, specs_of
-from batchloom_server.ops.base import Input, Op, dense
+from batchloom_server.ops.base import Input, Op
 
 PRIORITY_LEVELS = 2
 _MAX_PARAMETERS = 256
@@ -59,9 +59,7 @@ def ask_of(
     if op.traits.takes_k and models.K in inputs:
         if k is not None:
             raise invalid("k is given both as a parameter and as an input; give only one")
-        given = inputs.pop(models.K)
-        models.check_k_tensor(given.dtype, given.shape)
-        k = dense(given).item()
+        k = models.take_k(op, inputs)
     is_low = parameters.get("priority", 0) >= PRIORITY_LEVELS  # 0 asks for the default level, which is the highest, 1.
     queue = parameters.get("batching_queue", "")
     ask = Ask(op.name, specs_of(inputs), k, tuple(outputs), queue, is_low, tuple(sorted(others, key=lambda p: p[0])))

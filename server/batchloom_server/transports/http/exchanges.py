@@ -10,7 +10,7 @@ from multidict import istr
 
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError, quoted
-from batchloom_server.api.routes import JSON, Body
+from batchloom_server.api.routes import Body, Reply
 from batchloom_server.engine.execution import as_status
 from batchloom_server.transports.http.browsers import refuse_pages
 from batchloom_server.transports.http.routing import Router
@@ -20,6 +20,7 @@ from batchloom_server.transports.http.transfers import PIECE_BYTES, Transfers
 _ENCODING, _TIMEOUT = istr("Content-Encoding"), istr("grpc-timeout")
 _NANOSECONDS = {"H": 3600 * 10**9, "M": 60 * 10**9, "S": 10**9, "m": 10**6, "u": 1000, "n": 1}
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_SENT, _ABANDONED = (b"", b"", 200), (b"", b"", 499)
 
 
 class _Written(web.StreamResponse):
@@ -77,7 +78,7 @@ class _Exchange:
         self._transfers = transfers
         self.message: Body = b""
         self.timeout: int | None = None
-        self.outcome: tuple[bytes, bytes, int] | None = None
+        self.outcome: Reply | None = None
         self.ended: asyncio.Future[None] | None = None
         self.gone: Callable[[], None] | None = None
 
@@ -89,19 +90,29 @@ class _Exchange:
         address = self._request.protocol.peername
         return str(address and address[0])
 
-    def reply(self, message: bytes, headers: bytes = JSON, status: int = 200) -> None:
+    def reply(self, reply: Reply) -> None:
         if self.outcome is None:
-            self.outcome, self.gone = (message, headers, status), None
-            self._transfers.hold_reply(len(message))
+            self.outcome, self.gone = reply, None
+            self._transfers.hold_reply(len(reply[0]))
             if self.ended and not self.ended.done():
                 self.ended.set_result(None)
 
     def fail(self, error: BatchloomError) -> None:
-        self.reply(*error_reply(error))
+        self.reply(error_reply(error))
 
     def watch(self, gone: Callable[[], None]) -> None:
         if self.outcome is None:
             self.gone = gone
+        elif self.outcome is _ABANDONED:
+            gone()
+
+    def close(self) -> None:
+        outcome, gone, self.gone = self.outcome, self.gone, None
+        self.outcome = _ABANDONED if outcome is None else _SENT
+        if outcome is not None:
+            self._transfers.hold_reply(-len(outcome[0]))
+        elif gone:
+            gone()
 
 
 def _time_left(given: str, elapsed_seconds: float) -> int:
@@ -165,11 +176,6 @@ class Exchanges:
                 await transfers.send(request, transport, memoryview(sent)[PIECE_BYTES:], len(message))
             return _WRITTEN[stays_open]
         finally:
-            outcome, exchange.outcome = exchange.outcome, (b"", b"", 0)
-            if outcome is not None:
-                transfers.hold_reply(-len(outcome[0]))
-            elif gone := exchange.gone:
-                exchange.gone = None
-                gone()
+            exchange.close()
             if latencies:
                 latencies.add(transfers.now() - arrived)

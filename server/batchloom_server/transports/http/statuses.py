@@ -6,7 +6,7 @@ import msgspec
 from grpc import StatusCode
 
 from batchloom_proto.errors import BatchloomError
-from batchloom_server.api.routes import JSON
+from batchloom_server.api.routes import JSON, Reply
 
 # As google/rpc/code.proto maps them, but that a request which can never fit is 413 and not 429.
 _STATUSES = {
@@ -31,8 +31,7 @@ class HttpError(BatchloomError):
         self.headers = headers
 
 
-def error_reply(error: BatchloomError) -> tuple[bytes, bytes, int]:
-    """The arguments of `Exchange.reply`."""
+def error_reply(error: BatchloomError) -> Reply:
     status, headers = _STATUSES.get(error.code, 500), JSON
     if isinstance(error, HttpError):
         status, headers = error.status, headers + error.headers
