@@ -8,11 +8,13 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import models_ops
@@ -72,10 +74,12 @@ async def _serving(workload: Workload, report: Report, effort: float) -> AsyncIt
     async with servers.batchloom(_ops(workload)) as target, servers.connect(target) as client:
         served = Served(workload, client, report, effort)
         await served.tally(OFF).closed_loop(served.requests(4), 1)
-        warm_up = served.tally(DEFAULT)  # It learns here, as it would in a server's first seconds.
-        while warm_up.seconds < 3 * effort:
+        # The default learns here, as it would in a server's first seconds.
+        warm_until = time.monotonic() + 2 * effort
+        while not served.peak or time.monotonic() < warm_until:
+            warm_up = served.tally(DEFAULT)
             await warm_up.closed_loop(workload.requests, ROWS_IN_FLIGHT // workload.rows)
-        served.peak = warm_up.rate
+            served.peak = warm_up.rate
         yield served
 
 
@@ -104,13 +108,9 @@ async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
         count = max(seconds * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
         for turn in range(rounds):
             requests = served.requests(count, turn * round(count))
-            # A rival that takes far longer has lost, and is judged on what it has done by then.
-            await schedule(
-                [
-                    tally.closed_loop(requests, callers, None if op == DEFAULT else 1.3 * seconds + 0.3)
-                    for op, tally in tallies.items()
-                ]
-            )
+            # A rival that is far behind at half time has lost, and is judged on what it has done by then.
+            give_up = {op: None if op == DEFAULT else count / pace / 2 for op in tallies}
+            await schedule([tally.closed_loop(requests, callers, give_up[op]) for op, tally in tallies.items()])
         for op, tally in tallies.items():
             report.row(workload.name, f"{callers} callers", "batchloom", op.replace("_", " "), tally)
     served.peak = max(tallies[DEFAULT].rate for tallies in found.values())
@@ -135,7 +135,10 @@ async def _pace(served: Served, callers: int) -> float:
 async def open_loops(served: Served, schedule: Schedule, timeout: float, seconds: float) -> None:
     workload, report, seconds = served.workload, served.report, seconds * served.effort
     ours, off, load = served.tally(DEFAULT), served.tally(OFF), "arrivals at 80% of the unbatched capacity"
-    await schedule([tally.open_loop(workload.requests, 0.8 * served.unbatched, seconds) for tally in (ours, off)])
+    per_second = 0.8 * served.unbatched
+    for turn in range(4):
+        requests = served.requests(ROWS, round(turn * per_second * seconds / 4))
+        await schedule([tally.open_loop(requests, per_second, seconds / 4) for tally in (ours, off)])
     report.row(workload.name, load, "batchloom", "default", ours)
     report.row(workload.name, load, "batchloom", "size 1", off)
     report.target(f"{workload.name}, p99 with {load}", "batching off", ours.p99_ms, off.p99_ms, 1.0, " ms")
@@ -194,7 +197,7 @@ async def real_model(make: Callable[[], Workload], report: Report, effort: float
     async with _serving(workload, report, effort) as served:
         await against_fixed_sizes(served, _in_turn)
         if make is workloads.embedding:
-            await open_loops(served, _in_turn, timeout=0.15, seconds=8)
+            await open_loops(served, _in_turn, timeout=0.15, seconds=10)
         if workload.offline:
             await against_peers(served)
         else:
@@ -208,34 +211,38 @@ HEADLINES = {"default": {"how": "defaults"}, "size 1": {"server": "batching off"
 
 async def simulated(report: Report, effort: float) -> None:
     async def measure(curve: str) -> None:
-        async with _serving(workloads.simulated(curve), report, effort) as served:
+        async with two_at_once, _serving(workloads.simulated(curve), report, effort) as served:
             await against_fixed_sizes(served, _together)
             await open_loops(served, _together, timeout=0.15, seconds=8)
 
-    for curve in models_ops.CURVES:
-        await measure(curve)
+    two_at_once = asyncio.Semaphore(2)
+    await asyncio.gather(*map(measure, models_ops.CURVES))
 
 
 async def burst(report: Report, effort: float) -> None:
     """One client sends thousands of calls at once, while a second sends one at a time."""
     request = workloads.simulated("flat").requests[0]
     count = round(BURST * effort)
-    async with (
-        servers.batchloom({DEFAULT: {"function": "models_ops:fifty_milliseconds"}}) as target,
-        servers.connect(target) as first,
-        servers.connect(target) as second,
-    ):
-        flood, modest = Tally(servers.sender(first, DEFAULT)), Tally(servers.sender(second, DEFAULT))
-        await flood.send(request), await modest.send(request)
-        flooding = asyncio.ensure_future(flood.closed_loop([request] * count, count))
-        waits = []
-        while not flooding.done():
-            (receipt,) = (await second.call(DEFAULT, request.inputs, timeout=servers.TIMEOUT_SECONDS)).receipts
-            waits.append(receipt.queue_micros / 50_000)
-        await flooding  # Raises if any call failed.
+    op = {"function": "models_ops:fifty_milliseconds"}
+    async with servers.batchloom({DEFAULT: op}) as target, servers.connect(target) as client:
+        # A process of its own keeps the second client's clock apart from the work of sending the flood.
+        script = Path(__file__).with_name("models_second_client.py")
+        second = await asyncio.create_subprocess_exec(sys.executable, script, target, DEFAULT, stdin=PIPE, stdout=PIPE)
+        assert second.stdout
+        await second.stdout.readline()
+        flood = Tally(servers.sender(client, DEFAULT))
+        try:
+            await flood.closed_loop([request] * count, count)  # Raises if any call fails.
+        finally:
+            latencies, _ = await second.communicate(b"stop\n")
+        if second.returncode:
+            raise RuntimeError("the second client lost a call")
+    longest_wait = max(map(float, latencies.split())) / 0.05 - 1  # In batches, not counting its own.
     work = f"{count:,} calls at once to a 50 ms op"
     report.row("a 50 ms op", f"{count:,} calls at once", "batchloom", "default", flood)
-    report.target(f"{work}, all answered: a second client's longest wait", "the limit", max(waits), 3, 1.0, " batches")
+    report.target(
+        f"{work}, all answered: a second client's longest wait", "the limit", longest_wait, 3, 1.0, " batches"
+    )
 
 
 PARTS: dict[str, Callable[[Report, float], Awaitable[None]]] = {

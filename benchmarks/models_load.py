@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +22,7 @@ class Tally:
     send: Send
     latencies: list[float] = field(default_factory=list)
     seconds: float = 0.0
+    _arrivals: random.Random = field(default_factory=lambda: random.Random(0))
     _answers: list[tuple[Request, Arrays]] = field(default_factory=list)
 
     @property
@@ -34,13 +34,14 @@ class Tally:
     def p99_ms(self) -> float | None:
         return float(np.percentile(self.latencies, 99)) * 1000 if self.latencies else None
 
-    async def closed_loop(self, requests: Iterable[Request], callers: int, give_up: float | None = None) -> float:
-        """Each caller sends the next request as soon as its last is answered. Returns the seconds taken.
+    async def closed_loop(self, requests: list[Request], callers: int, give_up: float | None = None) -> None:
+        """Each caller sends the next request as soon as its last is answered.
 
-        After `give_up` seconds the rest are cancelled, and the clock is read at the last answer.
+        If less than a third are done after `give_up` seconds, the rest are cancelled and the clock is read at the last
+        answer.
         """
         waiting, began = iter(requests), time.perf_counter()
-        ended = began
+        ended, before = began, len(self.latencies)
 
         async def caller() -> None:
             nonlocal ended
@@ -48,21 +49,22 @@ class Tally:
                 await self._timed(request, time.perf_counter())
                 ended = time.perf_counter()
 
-        try:
-            async with asyncio.timeout(give_up):
-                await asyncio.gather(*(caller() for _ in range(callers)))
-        except TimeoutError:
-            await self.send(self._answers[0][0] if self._answers else next(iter(requests)))  # Lets the worker finish.
+        calling = asyncio.gather(*(caller() for _ in range(callers)))
+        await asyncio.wait([calling], timeout=give_up)
+        if not calling.done() and 0 < len(self.latencies) - before < len(requests) / 3:
+            calling.cancel()
+            await asyncio.gather(calling, self.send(requests[0]), return_exceptions=True)  # Lets the worker finish.
+        else:
+            await calling
         self.seconds += ended - began
-        return ended - began
 
     async def open_loop(self, requests: list[Request], per_second: float, seconds: float, within: float = 0) -> None:
         """Poisson arrivals, the same for every contender, timed from when each was due.
 
         With `within`, requests may fail, and only those answered within so many seconds count.
         """
-        rng, calls = random.Random(0), []
-        gaps = [rng.expovariate(1) for _ in range(math.ceil(per_second * seconds))]
+        calls = []
+        gaps = [self._arrivals.expovariate(1) for _ in range(math.ceil(per_second * seconds))]
 
         async def call(request: Request, due: float) -> None:
             try:

@@ -15,8 +15,11 @@ from typing import Any
 
 import aiohttp
 import environments
+import grpc
 import msgspec
 import numpy as np
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from models_ops import Arrays
 from models_workloads import ROOT, Request, Workload
 
@@ -75,7 +78,7 @@ def _toml(value: Any) -> str:
 
 @contextlib.asynccontextmanager
 async def batchloom(ops: dict[str, dict[str, Any]]) -> AsyncIterator[str]:
-    """Yields the address of a server with these ops, and no other settings."""
+    """Yields the address of a ready server with these ops, and no other settings."""
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
         print("ops =", _toml(ops), file=config, flush=True)
 
@@ -84,6 +87,10 @@ async def batchloom(ops: dict[str, dict[str, Any]]) -> AsyncIterator[str]:
 
         flags = ["--config", config.name]
         async with _listening(command) as port:
+            async with grpc.aio.insecure_channel(f"{HOST}:{port}") as channel:
+                async for health in HealthStub(channel).Watch(HealthCheckRequest(), timeout=TIMEOUT_SECONDS):
+                    if health.status == HealthCheckResponse.SERVING:
+                        break
             yield f"{HOST}:{port}"
 
 

@@ -17,7 +17,7 @@ from batchloom_server.batching.lanes import Lane
 from batchloom_server.batching.queues import Departure, Reason, T
 
 _FIRST_SIZE = 8
-_TOLERANCE = 0.02  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
+_TOLERANCE = 0.01  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
 _FORGOTTEN = 500  # In batches.
 _WINDOW = 256  # How many items are searched for rows of similar length.
 _TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
