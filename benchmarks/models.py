@@ -216,7 +216,8 @@ async def simulated(report: Report, effort: float) -> None:
             await open_loops(served, _together, timeout=0.15, seconds=8)
 
     two_at_once = asyncio.Semaphore(2)
-    await asyncio.gather(*map(measure, models_ops.CURVES))
+    await measure("flat")  # Alone, since its thousands of requests a second would hold up another's.
+    await asyncio.gather(*(measure(curve) for curve in models_ops.CURVES if curve != "flat"))
 
 
 async def burst(report: Report, effort: float) -> None:

@@ -88,9 +88,10 @@ async def batchloom(ops: dict[str, dict[str, Any]]) -> AsyncIterator[str]:
         flags = ["--config", config.name]
         async with _listening(command) as port:
             async with grpc.aio.insecure_channel(f"{HOST}:{port}") as channel:
-                async for health in HealthStub(channel).Watch(HealthCheckRequest(), timeout=TIMEOUT_SECONDS):
-                    if health.status == HealthCheckResponse.SERVING:
-                        break
+                check: Any = HealthStub(channel).Check
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    while (await check(HealthCheckRequest())).status != HealthCheckResponse.SERVING:
+                        await asyncio.sleep(0.05)
             yield f"{HOST}:{port}"
 
 

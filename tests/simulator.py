@@ -12,7 +12,6 @@ import numpy as np
 from batchloom_server.batching.scheduler import Queue, Scheduler, Slots
 
 MS = 1_000_000
-HAND_OFF = 0.1
 
 # What a batch costs, given the lengths of its rows.
 CURVES = {
@@ -62,6 +61,7 @@ class Simulation:
         self.queue = Queue("", (Slots(workers),), batch_timeout_micros=round(wait * 1000), self_sizing=size is None)
         self.now = self.since = 0
         self.requests, self.batches = [], []
+        self.hand_off = 0.1
         self.cold = lambda rows: 0 if self.batches else 500
         self._events, self._order = [], itertools.count()
 
@@ -141,4 +141,4 @@ class Simulation:
                     request.ended = self.now
                     request.then()
 
-        self.after(cost + HAND_OFF, finish)
+        self.after(cost + self.hand_off, finish)

@@ -1,6 +1,7 @@
 """Self-sizing, deadlines and turns, on simulated costs. Times here are in milliseconds."""
 
 import random
+import statistics
 from collections import Counter
 
 import pytest
@@ -28,7 +29,8 @@ def usual_size(simulation):
 )
 def test_the_default_is_close_to_the_best_fixed_size_and_to_no_batching(curve, rivals, callers):
     def rate(size, wait=0):
-        return Simulation(curve, size, lengths=skewed, wait=wait).closed_loop(callers).run(3).run(5).rate()
+        seconds = 20 if curve in ("longest row", "total length") else 4  # Lengths make a short run a matter of luck.
+        return Simulation(curve, size, lengths=skewed, wait=wait).closed_loop(callers).run(3).run(seconds).rate()
 
     ours = rate(None)
     assert ours >= 0.95 * rate(1)
@@ -89,6 +91,12 @@ def test_very_long_rows_that_the_function_truncates_do_not_mislead_it():
     assert ours.rate() > 1.3 * off.rate()
 
 
+def test_the_trip_to_a_worker_counts_as_part_of_a_batchs_cost():
+    simulation = Simulation("linear")
+    simulation.hand_off = 1.5
+    assert simulation.closed_loop(64).run(3).run(3).rate() > 0.93 * 200
+
+
 def test_workers_share_the_callers():
     ours, even = (Simulation("affine", size, workers=4).closed_loop(64).run(2).run(2) for size in (None, 16))
     assert ours.rate() > 0.9 * even.rate()
@@ -108,10 +116,12 @@ def test_a_request_that_finds_the_worker_free_does_not_wait(load):
 @pytest.mark.parametrize("curve", ["flat", "linear", "worse than linear", "longest row"])
 def test_below_capacity_the_slowest_wait_no_longer_than_with_no_batching(curve):
     capacity = Simulation(curve, 1, lengths=skewed).closed_loop(4).run(1).run(5).rate()
-    ours, off = (
-        Simulation(curve, size, lengths=skewed, noise=0).open_loop(0.8 * capacity).run(4).run(10) for size in (None, 1)
-    )
-    assert ours.p99() <= 1.05 * off.p99()  # Where batching gains nothing, trying it now and then costs a little.
+
+    def p99(size, seed):
+        return Simulation(curve, size, lengths=skewed, noise=0, seed=seed).open_loop(0.8 * capacity).run(4).run(8).p99()
+
+    # Where batching gains nothing, trying it now and then costs a little, and one run's tail is a few requests.
+    assert statistics.median(p99(None, seed) / p99(1, seed) for seed in range(3)) <= 1.05
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from batchloom_server.batching.curve import Curve, fit, rung_of
 
-HAND_OFF = 150_000
-"""About what the trip to a worker and back adds to every batch."""
+_FLOOR = 150_000  # The server's own work on any batch. It also keeps the jitter of a trivial function from mattering.
+_LONGEST_TRIP = 5_000_000
 _SAMPLES_PER_RUNG = 16
 _STALE_BATCHES = 48
 _REFIT_AFTER = 400_000_000  # Of compute. A fit takes about a millisecond.
@@ -43,24 +43,27 @@ class Costs:
         self.last_trial = 0
         self._curve: Curve | None = None
         self._began = 0  # What had been spent when the oldest sample was taken.
+        self._trip = 0.0
         self._refit_at = 0
         self._fits = 0
         self._recent: dict[int, tuple[int, int, int, int]] = {}  # By doubling of length: a time and three costs.
 
-    def record(self, rows: int, longest: int, total: int, compute: int, now: int) -> None:
+    def record(self, rows: int, longest: int, total: int, compute: int, elapsed: int, now: int) -> None:
+        """`compute` is the worker's time, and `elapsed` includes the trip there and back."""
+        self._trip += (min(max(elapsed - compute, 0), _LONGEST_TRIP) - self._trip) / min(self.batches + 1, 16)
         self.peak = max(compute, (7 * self.peak + compute) // 8)
         self.row_cost += (compute / rows - self.row_cost) * (0.25 if self.batches > 1 else 1)
         self.batches += 1
-        self.spent += compute + HAND_OFF
+        self.spent += compute + _FLOOR
         _, _, second, third = self._recent.get(longest.bit_length(), (0, 0, 0, 0))
         self._recent[longest.bit_length()] = now, second, third, compute
 
         rung = self.rungs.get(rung_of(rows))
-        cost = compute + HAND_OFF
+        cost = compute + _FLOOR
         if rung is None:
             rung = self.rungs[rung_of(rows)] = Rung(self.batches)
             # A function's first call with a new shape is often far slower than the rest.
-            if self._curve is None or cost > _COLD * self.level * self._curve.cost(rows, longest, total):
+            if self._curve is None or cost > _COLD * self.level * self._curve.work(rows, longest, total):
                 return
         samples = rung.samples
         if rung.measured < 3:
@@ -68,7 +71,7 @@ class Costs:
         elif self.batches - rung.last_batch > _STALE_BATCHES:
             del samples[:-1]
         elif len(samples) > 2 and self._curve is not None:
-            self._follow(cost / self.level / self._curve.cost(rows, longest, total))
+            self._follow(cost / self.level / self._curve.work(rows, longest, total))
         rung.last_batch = self.batches
         rung.measured += 1
         samples.append((rows, longest, total, cost / self.level))
@@ -79,7 +82,7 @@ class Costs:
         if self.spent >= self._refit_at:
             by_rung = {index: rung.samples for index, rung in self.rungs.items() if rung.samples}
             if by_rung:
-                self._curve = fit(by_rung, self._cut_offs())
+                self._curve = fit(by_rung, self._cut_offs(), self._trip / self.level)
                 self._refit_at = self.spent + min(_REFIT_AFTER, (self.spent - self._began) // 4)
         return self._curve
 
@@ -99,7 +102,7 @@ class Costs:
             return 0.0
         if rung_of(1) not in self.rungs or not self.rungs[rung_of(1)].samples:
             return min(*recent, self.row_cost, self.predict(1, length, length))
-        return 0.9 * min(*recent, self.predict(1, length, length) - HAND_OFF)
+        return 0.9 * min(*recent, self.predict(1, length, length) - _FLOOR - self._trip)
 
     def _follow(self, surprise: float) -> None:
         self.level *= min(max(surprise, 0.5), 2.0) ** _LEVEL_GAIN

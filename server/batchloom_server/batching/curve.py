@@ -36,6 +36,8 @@ class Curve:
     """A factor for each rung, since real functions have steps that no smooth curve follows."""
     cut_off: float
     """The length past which a row costs no more, as when a tokenizer truncates."""
+    trip: float
+    """What getting to a worker and back adds. It varies with the load and not the batch, so it is not fitted."""
     usual_length: int = 0
     minds_length: bool = False
     """Whether the lengths that have been seen make enough difference to sort by."""
@@ -45,13 +47,16 @@ class Curve:
         return sum([weight * term for weight, term in zip(self.weights, _terms(rows, longest, total)) if weight])
 
     def cost(self, rows: int, longest: int, total: int) -> float:
+        return self.work(rows, longest, total) + self.trip
+
+    def work(self, rows: int, longest: int, total: int) -> float:
         capped = min(longest, self.cut_off)
         return float(self.smooth(rows, capped, min(total, rows * capped)) * self.steps[rung_of(rows)])
 
     def costs(self, rows: Any, longest: Any, total: Any) -> Floats:
         capped = np.minimum(longest, self.cut_off)
         smooth = self.smooth(rows, capped, np.minimum(total, rows * capped))
-        return np.asarray(smooth * self.steps[_SIZES.searchsorted(rows)])
+        return np.asarray(smooth * self.steps[_SIZES.searchsorted(rows)] + self.trip)
 
 
 def _non_negative(terms: Floats, trust: Floats) -> Floats:
@@ -86,7 +91,7 @@ def _regress(samples: Floats, cut_off: float) -> tuple[Floats, Floats]:
     return weights, errors
 
 
-def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[float]) -> Curve:
+def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[float], trip: float) -> Curve:
     """From samples of (rows, longest, total, cost), with whichever of `cut_offs` suits them, the first if in doubt."""
     samples = np.array([sample for own in by_rung.values() for sample in own], np.float64)
     fits = [_regress(samples, cut_off) for cut_off in cut_offs]
@@ -105,7 +110,7 @@ def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[fl
     # Only what stands out from the noise is a step.
     seen = [middles[i] ** 3 / (middles[i] ** 2 + 2 * noise**2 / len(by_rung[i]) + 1e-12) for i in rungs]
     steps = np.interp(np.arange(len(SIZES)), rungs, seen)
-    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best])
+    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip)
     rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
     minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)
     return replace(curve, usual_length=int(samples[:, 2].sum() / samples[:, 0].sum()), minds_length=minds_length)

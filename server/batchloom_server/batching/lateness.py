@@ -33,7 +33,7 @@ def _budget(item: Item, now: int) -> float:
     """The most that a batch may be predicted to cost if `item` is to be safe in it."""
     if item.deadline is None:
         return _NEVER
-    margin = min(max((item.deadline - item.arrived) // 20, _MIN_MARGIN), _MAX_MARGIN)
+    margin = min(max((item.deadline - item.arrived) // 10, _MIN_MARGIN), _MAX_MARGIN)
     return (item.deadline - now - margin) / _SAFETY
 
 

@@ -115,10 +115,11 @@ class Departure(Generic[T]):
     sizes: list[int]
     target_size: int = 0
     """The size that a self-sizing queue aims for with rows of this length, or 0 where sizes are fixed."""
+    left_at: int = 0
     rows: int = 0
     longest: int = 0
     total_length: int = 0
-    """These three are set as it leaves. Lengths are 0 where sizes are fixed."""
+    """These four are set as it leaves. Lengths are 0 where sizes are fixed."""
 
     def keep(self, positions: list[int]) -> None:
         self.items = [self.items[position] for position in positions]

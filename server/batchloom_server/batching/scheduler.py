@@ -177,7 +177,7 @@ class Scheduler(Generic[T]):
         queue.running_rows -= rows
         if compute is None:
             return
-        departure.costs.record(rows, departure.longest, departure.total_length, compute, now)
+        departure.costs.record(rows, departure.longest, departure.total_length, compute, now - departure.left_at, now)
         queue.row_cost = departure.costs.row_cost
         if not departure.low:
             queue.slots[0].last_urgent = now, compute
@@ -240,7 +240,7 @@ class Scheduler(Generic[T]):
         self._file(lane, now)
         if queue.allowed_batch_sizes and not batch.low and queue in self._backlogs[True]:
             self._add_riders(batch, now)
-        batch.rows = sum(batch.sizes)
+        batch.left_at, batch.rows = now, sum(batch.sizes)
         batch.longest, batch.total_length = batch.lengths()
         queue.running_rows += batch.rows
         for slots in queue.slots:
