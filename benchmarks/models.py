@@ -109,7 +109,7 @@ async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
         for turn in range(rounds):
             requests = served.requests(count, turn * round(count))
             # A rival that is far behind at half time has lost, and is judged on what it has done by then.
-            give_up = {op: None if op == DEFAULT else count / pace / 2 for op in tallies}
+            give_up = {op: None if op == DEFAULT else max(count / pace / 2, 1.2) for op in tallies}
             await schedule([tally.closed_loop(requests, callers, give_up[op]) for op, tally in tallies.items()])
         for op, tally in tallies.items():
             report.row(workload.name, f"{callers} callers", "batchloom", op.replace("_", " "), tally)

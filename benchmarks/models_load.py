@@ -37,7 +37,7 @@ class Tally:
     async def closed_loop(self, requests: list[Request], callers: int, give_up: float | None = None) -> None:
         """Each caller sends the next request as soon as its last is answered.
 
-        If less than a third are done after `give_up` seconds, the rest are cancelled and the clock is read at the last
+        If less than 40% are done after `give_up` seconds, the rest are cancelled and the clock is read at the last
         answer.
         """
         waiting, began = iter(requests), time.perf_counter()
@@ -51,7 +51,7 @@ class Tally:
 
         calling = asyncio.gather(*(caller() for _ in range(callers)))
         await asyncio.wait([calling], timeout=give_up)
-        if not calling.done() and 0 < len(self.latencies) - before < len(requests) / 3:
+        if not calling.done() and 0 < len(self.latencies) - before < 0.4 * len(requests):
             calling.cancel()
             await asyncio.gather(calling, self.send(requests[0]), return_exceptions=True)  # Lets the worker finish.
         else:
