@@ -5,7 +5,7 @@ import asyncio
 
 import numpy as np
 
-from batchloom_server.api.routes import Exchange, Reply
+from batchloom_server.api.routes import Exchange
 from batchloom_server.api.submitting import Reading, Submitter
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.execution import as_status
