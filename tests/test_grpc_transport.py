@@ -245,18 +245,27 @@ async def test_calls_that_wait_to_be_read_are_bounded_and_do_not_outlast_their_d
         assert (traffic.unread_calls, traffic.shed_calls + traffic.expired_calls, served.turns) == (100, 31, [])
 
 
+async def test_the_windows_of_waiting_calls_come_to_half_the_budget_at_most(monkeypatch):
+    monkeypatch.setattr(intake, "SLOW_SECONDS", 100)
+    async with serving(max_bytes=64 * MIB) as served, raw_client(served.target) as client:
+        served.stall_reads(client, 100)  # A new connection's messages are guessed at 1/64 of the budget.
+        await until(lambda: served.traffic.shed_calls == 100 - 4 - 32)
+        assert served.traffic.unread_calls == 32
+        assert await served.call("Echo", b"other") == b"other"
+
+
 async def test_unread_replies_count_hold_back_their_own_connection_and_are_given_up(quick_sweeps, monkeypatch):
     monkeypatch.setattr(shared, "UNREAD_SECONDS_WHEN_FULL", 30)
     async with serving(max_bytes=16 * MIB) as served, raw_client(served.target) as client:
         for count in range(1, 5):
-            client.call("/t/Echo", framed(b"%d" % (2 * MIB)))
+            client.call("/t/Echo", framed(b"%d" % MIB))  # Which is held twice.
             await until(lambda: served.budget.held_bytes == count * 2 * MIB)  # noqa: B023
         client.call("/t/Echo", framed(b"x"))
         await until(lambda: served.traffic.unread_calls == 1)
         assert await served.call("Echo", b"other") == b"other"
         served.skipped_seconds += shared.UNREAD_SECONDS_WHEN_FULL
         served.budget.held_bytes += 5 * MIB
-        await until(lambda: served.traffic.unsent_bytes == 6 * MIB + 1)
+        await until(lambda: served.traffic.unsent_bytes == 6 * MIB + 2)
         assert served.traffic.unread_replies == 1, "only as many as make room"
         served.budget.held_bytes -= 5 * MIB
         served.skipped_seconds += shared.UNREAD_SECONDS

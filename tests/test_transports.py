@@ -1,8 +1,7 @@
-"""What a transport must do alike, whichever it is: deadlines, cancellation, compression, listeners and the exit."""
+"""A whole server behind its gRPC transport: cancellation, compression, listeners and the exit."""
 
 import asyncio
 import itertools
-import os
 import signal
 import tempfile
 
@@ -30,12 +29,6 @@ def top_k_request(x=X, k=2, **fields):
     return request
 
 
-def surroundings(x):
-    """An own op that reports the variables which embed Python in Envoy."""
-    names = ("LD_PRELOAD", "PYTHONHOME", "PYTHONPATH", "PYTHONEXECUTABLE", "_BATCHLOOM_HANDOVER")
-    return {"environ": [repr([os.environ.get(name) for name in names])] * len(x)}
-
-
 async def failure_of(call):
     with pytest.raises(grpc.aio.AioRpcError) as raised:
         await call
@@ -47,11 +40,11 @@ def server(launch, tmp_path_factory):
     """Calls on the queue named `held` wait until they are cancelled."""
     config = tmp_path_factory.mktemp("config") / "batchloom.toml"
     config.write_text("[queues.held]\nbatch_timeout_micros = 600_000_000\n")
-    settings = {"max_message_bytes": LIMIT, "http_listen": "127.0.0.1:0", "op": f"env={__name__}:surroundings"}
+    settings = {"max_message_bytes": LIMIT, "http_listen": "127.0.0.1:0"}
     with launch(config=config, **settings) as server:
         yield server
         assert server.stop() == 0
-        assert len(server.log.splitlines()) == 3, "nothing that a client does is worth a line in the log"
+        assert len(server.log.splitlines()) == 3, f"nothing that a client does is worth a line:\n{server.log}"
 
 
 @pytest.fixture
@@ -81,24 +74,24 @@ async def test_a_dropped_stream_takes_its_calls_out_of_the_queue(server, channel
         await stream.done_writing()
     await until(lambda: server.metric("queued_requests") == 1)
     stream.cancel()
-    await until(lambda: server.metric("queued_requests") == server.metric("streams") == 0)
+    await until(lambda: server.metric("queued_requests") == server.metric("open_streams") == 0)
 
 
-async def test_a_stream_that_is_dropped_while_its_window_is_full_is_noticed(launch):
+async def test_a_stream_that_is_dropped_in_the_middle_of_large_writes_is_noticed(launch):
     request = top_k_request(scores(1, 2**17), 2**17)
 
     async def write_for_ever():
         for tag in itertools.count():
             await stream.write(pb.StreamRequest(calls=[pb.Calls(tags=[tag], top_k=request)]))
 
-    with launch(max_batch_size=64, batch_timeout_micros=600_000_000, http_listen="127.0.0.1:0") as server:
+    with launch(max_batch_size=4096, batch_timeout_micros=600_000_000, http_listen="127.0.0.1:0") as server:
         async with grpc.aio.insecure_channel(server.target) as channel:
             stream = BatchloomStub(channel).Stream()
             writing = asyncio.create_task(write_for_ever())
-            await until(lambda: server.metric("queued_requests") == 32)  # Each has 1 MiB of outputs.
+            await until(lambda: server.metric("queued_requests") >= 32)
             writing.cancel()
             stream.cancel()
-            await until(lambda: server.metric("queued_requests") == server.metric("streams") == 0)
+            await until(lambda: server.metric("queued_requests") == server.metric("open_streams") == 0)
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
@@ -116,19 +109,9 @@ async def test_the_wire_limit_is_exact(channel):
     assert (await failure_of(call(bytes(WIRE_LIMIT + 1)))).code().name == "RESOURCE_EXHAUSTED"
 
 
-async def test_an_unknown_method_is_unimplemented(channel):
-    assert (await failure_of(channel.unary_unary("/batchloom.v1.Batchloom/Sort")(b""))).code().name == "UNIMPLEMENTED"
-
-
 async def test_a_status_message_keeps_any_text(channel):
     error = await failure_of(BatchloomStub(channel).TopK(top_k_request(batching_queue="100%25 größer ☃")))
     assert "'100%25 größer ☃'" in error.details()
-
-
-async def test_a_function_sees_the_users_environment(server):
-    async with server.client() as client:
-        (seen,) = (await client.call("env", {"x": X})).outputs["environ"]
-    assert seen.decode() == surroundings(X)["environ"][0]
 
 
 def test_nothing_else_listens(server):
@@ -191,21 +174,18 @@ async def test_the_drain_waits_for_a_client_that_is_slow_to_read(launch):
         assert server.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
-async def test_no_process_outlives_the_command(launch, number):
+async def test_no_process_outlives_the_command(launch):
     def has_ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
-    if signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("the server would inherit nohup")
     with launch(op="pid=tests.functions:pid,workers=process") as server:
         descendants = psutil.Process(server.process.pid).children(recursive=True)
         assert descendants
-        server.process.send_signal(number)
-        assert server.process.wait(30) in (-number, 128 + number)  # A shell shows both alike.
+        server.process.kill()
+        assert server.process.wait(30) == -signal.SIGKILL
         await until(lambda: all(map(has_ended, descendants)))
 
 

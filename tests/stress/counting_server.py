@@ -12,15 +12,15 @@ from batchloom_server.engine.observer import Observer
 class Ends(Observer):
     def __init__(self):
         self.counts = Counter()
-        self.open = set()
 
-    def arrived(self, tasks):
-        self.open.update(tasks)
+    def arrived(self, pack):
+        self.counts["never"] += len(pack.callers)
 
-    def ended(self, tasks, code):
-        self.open.difference_update(tasks)
-        is_refusal = tasks[0].error is not None and tasks[0].error.pushback_ms is not None
-        self.counts["refused" if is_refusal else code.name] += len(tasks)
+    def ended(self, answer, queue):
+        error = answer.error
+        outcome = "OK" if error is None else error.code.name if error.pushback_ms is None else "refused"
+        self.counts["never"] -= answer.count
+        self.counts[outcome] += answer.count
 
 
 if __name__ == "__main__":
@@ -31,5 +31,5 @@ if __name__ == "__main__":
         engine.observers.append(ends)
 
     Engine.__init__ = create_observed
-    atexit.register(lambda: print("ends:", json.dumps(ends.counts + Counter(never=len(ends.open)))))
+    atexit.register(lambda: print("ends:", json.dumps(ends.counts)))
     main()

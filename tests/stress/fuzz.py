@@ -13,10 +13,9 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 with atheris.instrument_imports(include=["batchloom_server", "batchloom_proto"]):
-    from batchloom_server.api.rpc import Unary
-
     from batchloom_proto.errors import BatchloomError
     from batchloom_proto.wire import SHARED_MEMORY_HEADER
+    from batchloom_server.api.calls import Unary
     from batchloom_server.engine.clock import SystemClock
     from batchloom_server.service import Service
     from batchloom_server.settings.sources import load_settings
@@ -32,11 +31,40 @@ def echo(x):
 
 
 class Caller:
-    def seconds_left(self):
-        return None
+    """Both a unary call and a stream, as a handler sees them."""
+
+    timeout = None
+
+    def __init__(self, message):
+        self.message = message
+        self.gone = None
+        self.ended = asyncio.get_running_loop().create_future()
 
     def header(self, name):
         return "1" if name == SHARED_MEMORY_HEADER else None
+
+    def peer(self):
+        return "fuzzer"
+
+    def finish(self, error=None):
+        if not self.ended.done():
+            self.ended.set_result(error)
+
+    fail = finish
+
+    def reply(self, message):
+        self.finish()
+
+    def watch(self, gone):
+        self.gone = gone
+        if self.ended.cancelled():
+            asyncio.get_running_loop().call_soon(gone)
+
+    def send(self, message):
+        assert isinstance(message, bytes)
+
+    def set_reading(self, is_reading):
+        pass
 
 
 class Target(logging.Handler):
@@ -91,23 +119,27 @@ class Target(logging.Handler):
             assert error is None or error.code is not StatusCode.INTERNAL, error
 
     async def _call(self, path, raw):
-        async def requests():
-            yield raw
-
-        async def send(_):
-            pass
-
-        method, may_wait, error = self._service.methods[path], path.endswith(_MAY_WAIT), None
+        method, may_wait = self._service.methods[path], path.endswith(_MAY_WAIT)
+        caller, session, error = Caller(raw), None, None
         try:
-            async with asyncio.timeout(0.003 if may_wait else 10):
-                arguments = (raw,) if isinstance(method, Unary) else (requests(), send)
-                await method.handle(*arguments, Caller())
+            if isinstance(method, Unary):
+                method.handle([caller])
+            else:
+                session = method.open(caller)
+                session.receive([raw])
+                session.half_closed()
+            error = await asyncio.wait_for(caller.ended, 0.003 if may_wait else 10)
         except BatchloomError as refusal:
             error = refusal
         except TimeoutError:
             assert may_wait, "the call hung"
+            if caller.gone:
+                caller.gone()
+        if session:
+            session.closed()
         # Slices that nobody has claimed are rightly held until their timeout.
-        engine, rendezvous = self._service.engine, self._service.rendezvous
+        engine = self._service.engine
+        rendezvous = engine.meetings.rendezvous
         async with asyncio.timeout(10):
             while engine.request_count or engine.budget.held_bytes != rendezvous.held_bytes:
                 await asyncio.sleep(0.001)

@@ -60,7 +60,7 @@ def main(cases):
         async with Watch(server).running() as watch:
             await CASES[name](server)
         print(f"{name}: {watch}", flush=True)
-        # gRPC's own copy of a message is not in the budget.
+        # A request is copied as it is read, before it is in the budget.
         assert watch.peak_bytes - watch.idle_bytes <= 1.5 * Settings().max_queued_bytes
         process, began = psutil.Process(server.process.pid), time.monotonic()
         await until(lambda: process.memory_info().rss <= watch.idle_bytes + _KEPT_BYTES)

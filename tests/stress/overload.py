@@ -217,11 +217,9 @@ def sustained(workload, seconds):
 @click.option("--connections", default=1, show_default=True)
 @click.option("--waves", default=5, show_default=True)
 @click.option("--calls", default=5000, show_default=True)
-@click.option("--receive-window-bytes", "window", type=int, help="Passed to the server.")
-def burst(request_bytes, connections, waves, calls, window):
+def burst(request_bytes, connections, waves, calls):
     """Waves of unary calls, all at once. This process holds a copy of every request."""
-    buffered = min(request_bytes, 2 * window) if window else request_bytes
-    allowed = 3 * BUDGET + 64 * MIB + calls * (buffered + 32 * 1024)  # As docs/operations.md states it.
+    allowed = 3 * BUDGET + 64 * MIB + calls * 32 * 1024  # The last is what gRPC holds for a call itself.
 
     async def run(server):
         raw = top_k_request(request_bytes // 4, min(request_bytes // 16, 4096)).SerializeToString()
@@ -235,8 +233,7 @@ def burst(request_bytes, connections, waves, calls, window):
         await asyncio.gather(*(channel.close() for channel in channels))
         assert watch.peak_bytes - watch.idle_bytes <= allowed, f"memory grew by more than {allowed / MIB:.0f} MiB"
 
-    settings = {"receive_window_bytes": window} if window else {}
-    with ServerProcess(num_batch_threads=1, max_queued_bytes=BUDGET, **settings) as server:
+    with ServerProcess(num_batch_threads=1, max_queued_bytes=BUDGET) as server:
         uvloop.run(run(server))
 
 

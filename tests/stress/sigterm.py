@@ -43,6 +43,7 @@ async def terminate_under_load(cases, batch_timeout_micros):
             seconds = time.monotonic() - began
         assert status == 0, server.log
         ends = Counter(json.loads(re.search("ends: (.*)", server.log)[1]))
+        assert ends["never"] == 0, ends
         admitted = ends.total() - ends["refused"]
         assert (tally.right, tally.wrong) == (admitted, 0), f"the server saw {dict(ends)}; its callers, {tally}"
         assert {code for code, _, _ in tally.errors} == {"UNAVAILABLE"}, tally

@@ -20,7 +20,8 @@ from tests.servers import ServerProcess
 from tests.stress.traffic import Case, mixed_cases
 
 MIB = 2**20
-_GAUGES = ("queued_requests", "queued_rows", "queued_bytes", "rendezvous_bytes", "lanes", "busy_workers", "streams")
+_GAUGES = ["queued_requests", "queued_rows", "queued_bytes", "rendezvous_bytes", "lanes", "busy_workers"]
+_GAUGES += ["open_streams", "unread_calls", "unsent_bytes"]
 _BAD = [
     Case("top_k", (np.zeros((1, 100), np.float32), 101), {}),
     Case("segment_max", (np.zeros((4, 32), np.float32), np.array([0, 2, 1, 3])), {}),

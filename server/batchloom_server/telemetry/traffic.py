@@ -51,7 +51,7 @@ class Traffic:
             (CounterMetricFamily, "unread_replies", "Calls and streams ended because their client did not read."),
             (GaugeMetricFamily, "unread_calls", "Calls that wait for room to be read."),
             (GaugeMetricFamily, "open_streams", "Open streaming calls, of any method."),
-            (GaugeMetricFamily, "unsent_bytes", "Bytes of replies that have not left."),
+            (GaugeMetricFamily, "unsent_bytes", "Bytes held for replies that have not left."),
         ):
             yield kind(f"batchloom_{name}", meaning, getattr(self, name))
         meaning = "Time from a unary call's arrival until its reply has left."

@@ -15,7 +15,7 @@ from batchloom_server.transports.grpc.pump import Pump
 UNREAD_SECONDS = 60.0
 UNREAD_SECONDS_WHEN_FULL = 2.0
 _NEARLY_FULL = 0.75
-_SLOWEST_BYTES_PER_SECOND = 2**25  # When the budget is nearly full. gRPC does not say how much of a message has left.
+_SLOWEST_BYTES_PER_SECOND = 2**25  # Of what it holds, in a nearly full budget. gRPC does not say how much has left.
 
 
 class Sender(Protocol):

@@ -11,7 +11,7 @@ from batchloom_server.transports.grpc.binding import Event
 from batchloom_server.transports.grpc.shared import Shared, find_header
 
 MAX_UNSENT_BYTES = 32 * 2**20
-"""A stream is not read while this much of its replies has not left."""
+"""A stream is not read while its unsent replies hold this much."""
 _MESSAGE_BYTES = 64  # What a queued message takes beside its content.
 
 
@@ -119,7 +119,8 @@ class StreamCall:
             return
         if self._unsent:
             message = self._unsent.popleft()
-            self._writing_bytes = len(message) + _MESSAGE_BYTES
+            self._hold(len(message))  # gRPC copies it, and keeps the original too.
+            self._writing_bytes = 2 * len(message) + _MESSAGE_BYTES
             shared.writing[self] = shared.now()
             binding.write(self._handle, message, not self._has_written, bool(self._unsent), self._was_written)
             self._has_written = True

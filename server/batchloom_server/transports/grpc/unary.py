@@ -160,7 +160,7 @@ class UnaryCall:
         if self.has_ended or shared.is_closed:
             return
         self.has_ended, self._gone = True, None
-        self.unsent_bytes = size = len(message)
+        self.unsent_bytes = size = 2 * len(message)  # gRPC copies it, and keeps the original too.
         shared.budget.held_bytes += size
         shared.traffic.unsent_bytes += size
         self.source.unsent_bytes += size + _CALL_BYTES
