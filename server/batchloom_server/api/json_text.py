@@ -21,12 +21,12 @@ _MARKS_AT_ONCE = 2**18
 
 
 def _check_bounds(text: Body, limit: int) -> None:
-    if b"\\" in text:  # Without these two escapes, each quote starts or ends a string.
-        marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _UNMARKED)
-    else:
-        marks = text.translate(None, _UNMARKED)
-    if len(text) + len(marks) * _DEAREST <= limit and marks.count(b"[") + marks.count(b"{") <= MAX_DEPTH:
+    # `replace` skips to each bracket, which is several times faster than `count`.
+    if len(text) * (1 + _DEAREST) <= limit and len(text) - len(text.replace(b"[", b"").replace(b"{", b"")) <= MAX_DEPTH:
         return
+    # Without these two escapes, each quote starts or ends a string.
+    plain = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+    marks = plain.translate(None, _UNMARKED)
     size, depth, in_string = len(text), 0, False
     for start in range(0, len(marks), _MARKS_AT_ONCE):
         some = np.frombuffer(marks[start : start + _MARKS_AT_ONCE], np.uint8)
