@@ -16,7 +16,7 @@ from batchloom_server.transports.grpc.binding import Core, Event
 
 _SPIN_SECONDS = 200e-6
 _TURN_COST = 1024
-_BYTES_PER_COST = 4096
+_BYTES_PER_COST = 1024  # A turn takes about 1 MiB, which is then still in the core's cache for its handler.
 
 
 class Pump:
