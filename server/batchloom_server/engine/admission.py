@@ -6,6 +6,7 @@ from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.batching.scheduler import Refusal, Scheduler
 from batchloom_server.engine import measuring, routing
+from batchloom_server.engine.clock import Clock
 from batchloom_server.engine.ledger import Ledger
 from batchloom_server.engine.requests import Answer
 from batchloom_server.engine.tasks import Cutting, Piece, Sized, Task
@@ -19,17 +20,23 @@ class Admission:
     """Holds at most what the budget allows. Past that, requests are shed or refused, with pushback."""
 
     def __init__(
-        self, ledger: Ledger, scheduler: Scheduler[Piece], settings: Settings, dispatch: Callable[[], None]
+        self,
+        clock: Clock,
+        ledger: Ledger,
+        scheduler: Scheduler[Piece],
+        settings: Settings,
+        dispatch: Callable[[], None],
     ) -> None:
         """`dispatch` hands ready batches to free workers."""
+        self._clock = clock
         self._ledger = ledger
         self._scheduler = scheduler
         self._settings = settings
         self._dispatch = dispatch
 
-    def admit(self, sized: Sized, now: int) -> None:
-        pack, route, _, input_bytes, output_bytes = sized
-        ledger, timeouts = self._ledger, pack.timeouts
+    def admit(self, sized: Sized) -> None:
+        pack, route, _, input_bytes, output_bytes, _ = sized
+        ledger, timeouts, now = self._ledger, pack.timeouts, self._clock.now()
         tasks: list[Task | None] = [None] * len(input_bytes)
         pack.tasks, pack.holders = tasks, 1  # Held by this call too, since its first requests may end during it.
         refusals: list[Answer] = []

@@ -5,8 +5,7 @@ All its state belongs to the event loop. A worker is given a sealed batch and ha
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable
 
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
@@ -16,15 +15,16 @@ from batchloom_server.engine import measuring
 from batchloom_server.engine.admission import Admission
 from batchloom_server.engine.catalog import Catalog
 from batchloom_server.engine.clock import Alarm, Clock
-from batchloom_server.engine.dispatch import Dispatcher, work_of
+from batchloom_server.engine.dispatch import Dispatcher
 from batchloom_server.engine.execution import as_status, no_worker
+from batchloom_server.engine.gathering import Gathering
 from batchloom_server.engine.landing import Landing
 from batchloom_server.engine.ledger import Ledger
 from batchloom_server.engine.meetings import Meetings
 from batchloom_server.engine.observer import Observer
 from batchloom_server.engine.requests import Answer, Pack
 from batchloom_server.engine.routing import Route
-from batchloom_server.engine.tasks import Piece, Sized, request_ids
+from batchloom_server.engine.tasks import Piece, request_ids
 from batchloom_server.engine.workers import Pool
 from batchloom_server.settings.schema import Settings
 
@@ -34,15 +34,6 @@ _BATCHES_PER_TURN = 64  # After this many, the loop gets to read and write again
 _CANCELLED_BY_DEADLINE = 2_000_000  # gRPC cancels a call when its deadline passes, a moment before ours may.
 
 DRAINING = errors.unavailable("the server is shutting down", 20)
-
-
-class _Gathering(NamedTuple):
-    """Light packs of one signature that this turn has brought, to be run at once as one batch."""
-
-    packs: list[Sized]
-    requests: int
-    rows: int
-    output_bytes: int
 
 
 class Engine:
@@ -57,7 +48,8 @@ class Engine:
         self.budget.pushback_ms = ledger.pushback_ms
         landing = Landing(ledger, settings, self._resume)
         self.dispatcher = Dispatcher(clock, ledger, self.scheduler, landing, self.observers, self._resume)
-        self._admission = Admission(ledger, self.scheduler, settings, self._dispatch)
+        admission = Admission(clock, ledger, self.scheduler, settings, self._dispatch)
+        self._gathering = Gathering(ledger, self.dispatcher, admission)
         self.catalog = Catalog(settings, self._pool_changed)
         self.generation = 0
         """How many reloads have succeeded."""
@@ -68,7 +60,6 @@ class Engine:
         self._retired: list[Pool] = []
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(clock, self._turn)
-        self._gatherings: dict[Hashable, _Gathering] = {}
         self._is_turn_due = False
 
     @property
@@ -89,7 +80,7 @@ class Engine:
 
         Light packs wait for the end of the loop's turn, so that all of them that it brought run together.
         """
-        pack.arrived = now = self.clock.now()
+        pack.arrived = self.clock.now()
         for observer in self.observers:
             observer.arrived(pack)
         self._wake()
@@ -108,9 +99,7 @@ class Engine:
         finally:
             pack.inputs = {}
         try:
-            if not self._gather(sized):
-                self._admit_gathered(route, pack.ask.low_priority)
-                self._admission.admit(sized, now)
+            self._gathering.take(sized)
         except Exception:
             self._die()
 
@@ -178,52 +167,6 @@ class Engine:
             answer = Answer(pack, position, 1, None, outcome, (next(request_ids),))
             self._ledger.post(answer, route.station.queue.name)
 
-    def _gather(self, sized: Sized) -> bool:
-        """Keep a pack to be run at once, if it is light and nothing is ahead of it."""
-        pack, route, _, _, output_sizes = sized
-        plan, queue = route.plan, route.station.queue
-        if route.station.pool.waiting or queue.batch_timeout_micros or queue.batch_down or queue.in_order:
-            return False
-        if not (plan.op.traits.is_builtin and queue.can_run() and set(map(type, output_sizes)) == {int}):
-            return False
-        if pack.timeouts and any(timeout is not None and timeout <= 0 for timeout in pack.timeouts):
-            return False
-        rows, output_bytes = len(output_sizes) * plan.rows, sum(output_sizes)
-        if not self._may_run_at_once(route, len(output_sizes), rows, output_bytes):
-            return False
-        key = (queue, plan.signature, pack.ask.low_priority)
-        if earlier := self._gatherings.pop(key, None):
-            together = (earlier.requests + len(output_sizes), earlier.rows + rows, earlier.output_bytes + output_bytes)
-            if self._may_run_at_once(route, *together):
-                earlier.packs.append(sized)
-                self._gatherings[key] = _Gathering(earlier.packs, *together)
-                return True
-            self._run_at_once(earlier)
-        self._gatherings[key] = _Gathering([sized], len(output_sizes), rows, output_bytes)
-        return True
-
-    def _may_run_at_once(self, route: Route, requests: int, rows: int, output_bytes: int) -> bool:
-        if rows > route.limit or measuring.lack_of_room(self.budget, self.request_count, output_bytes):
-            return False
-        work = work_of(route.station.queue.padded(rows) * route.plan.row_bytes, output_bytes)
-        return self.dispatcher.is_light(work, requests)
-
-    def _run_at_once(self, gathering: _Gathering) -> None:
-        if not self.dispatcher.run_at_once(gathering.packs):
-            for sized in gathering.packs:
-                self._admission.admit(sized, self.clock.now())
-
-    def _admit_gathered(self, route: Route, low: bool) -> None:
-        """They came first, so they queue ahead of the pack that could not join them."""
-        if gathering := self._gatherings.pop((route.station.queue, route.plan.signature, low), None):
-            for sized in gathering.packs:
-                self._admission.admit(sized, self.clock.now())
-
-    def _run_gathered(self) -> None:
-        gatherings, self._gatherings = self._gatherings, {}
-        for gathering in gatherings.values():
-            self._run_at_once(gathering)
-
     def _fail_all(self, pool: Pool, error: BatchloomError) -> None:
         for task in [task for task in self._ledger.tasks.values() if task.route.station.pool is pool]:
             self._ledger.fail(task, error)
@@ -246,8 +189,8 @@ class Engine:
 
     def _turn(self) -> None:
         self._is_turn_due = False
-        if self._gatherings:
-            self._guarded(self._run_gathered)
+        if self._gathering.lots:
+            self._guarded(self._gathering.run)
         if self._ledger.tasks or self._retired or self.dispatcher.is_retrying:
             self._guarded(self._dispatch)
         self._ledger.flush()
@@ -260,7 +203,7 @@ class Engine:
             self._wake()
         self._alarm.set(self.scheduler.next_wakeup())
         self._alarm.set(self._ledger.deadlines.earliest())
-        if self._retired and not self._gatherings:
+        if self._retired and not self._gathering.lots:
             self._close_retired()
 
     def _close_retired(self) -> None:

@@ -20,7 +20,7 @@ from batchloom_server.engine.ledger import Ledger
 from batchloom_server.engine.observer import Observer
 from batchloom_server.engine.requests import Answer, Run
 from batchloom_server.engine.routing import Station
-from batchloom_server.engine.tasks import Piece, Sized, request_ids
+from batchloom_server.engine.tasks import Piece, Sized, Task, request_ids
 from batchloom_server.engine.workers import Pool
 from batchloom_server.ops.base import Member, Model
 
@@ -42,12 +42,9 @@ class _Flight:
     reason: Reason
     target_size: int
     seats: list[Seat]
+    rows: int
     departure: Departure[Piece] | None = None
     """None for a batch that is being run again."""
-
-
-def work_of(input_bytes: int, output_bytes: int) -> int:
-    return input_bytes + _WORK_PER_OUTPUT_BYTE * output_bytes
 
 
 class Dispatcher:
@@ -77,30 +74,33 @@ class Dispatcher:
     def is_retrying(self) -> bool:
         return bool(self._retries)
 
-    def is_light(self, work: int, requests: int) -> bool:
-        return work <= self.inline_work * min(requests, _MOST_INLINE)
+    def is_light(self, input_bytes: int, output_bytes: int, requests: int) -> bool:
+        work = input_bytes + _WORK_PER_OUTPUT_BYTE * output_bytes
+        return work <= self.inline_work or work <= self.inline_work * min(requests, _MOST_INLINE)
 
     def step(self) -> bool:
         """Start one batch, if any can be."""
         now = self._clock.now()
-        for task in self._ledger.deadlines.due(now):
-            self._ledger.fail(task, errors.expired())
+        if (due := self._ledger.deadlines.earliest()) is not None and due <= now:
+            for task in self._ledger.deadlines.due(now):
+                self._ledger.fail(task, errors.expired())
         if self._retries and self._retry(now, is_its_turn=True):
             return True
         departure = self._scheduler.take(now)
-        for piece in self._scheduler.pop_hopeless():
+        hopeless = self._scheduler.pop_hopeless()
+        for piece in departure.items if departure else ():
+            piece.task.running += 1
+        for piece in hopeless:
             self._ledger.fail(piece.task, TOO_LATE)
         if departure is None:
             return bool(self._retries) and self._retry(now, is_its_turn=False)
-        for piece in departure.items:
-            piece.task.running += 1
         station = departure.items[0].task.route.station
         self._has_retried.discard(station.pool)
         seats = list(zip(departure.items, departure.starts, departure.sizes))
         if seats[0][0].plan.has_lengths:  # A request's pieces sit together, so that it has one receipt for the batch.
             turns = {task: turn for turn, task in enumerate(dict.fromkeys(piece.task for piece in departure.items))}
             seats.sort(key=lambda seat: turns[seat[0].task])
-        self._launch(_Flight(station, departure.reason, departure.target_size, seats, departure), now)
+        self._launch(_Flight(station, departure.reason, departure.target_size, seats, departure.rows, departure), now)
         return True
 
     def run_at_once(self, packs: Sequence[Sized]) -> bool:
@@ -111,11 +111,10 @@ class Dispatcher:
         """
         members: list[Member] = []
         riders, size = [], 0
-        for pack, route, inputs, _, output_bytes in packs:
+        for pack, route, inputs, _, output_bytes, _ in packs:
             plan, position = route.plan, 0
-            for _, alike in itertools.groupby(output_bytes):
-                count = len(list(alike))
-                ids = list(itertools.islice(request_ids, count))
+            for count in _run_lengths(output_bytes):
+                ids = [*itertools.islice(request_ids, count)]
                 members.append(Member(plan, inputs, position * plan.rows, count * plan.rows, ids))
                 riders.append((pack, position, count))
                 position += count
@@ -144,6 +143,9 @@ class Dispatcher:
             flight = flights.popleft()
             if not flights:
                 del self._retries[pool]
+            self._drop_leavers(flight)
+            if not flight.seats:
+                return True
             self._has_retried.add(pool)
             for slots in flight.station.queue.slots:
                 slots.busy += 1
@@ -153,30 +155,26 @@ class Dispatcher:
 
     def _launch(self, flight: _Flight, now: int) -> None:
         """The flight holds its slots."""
-        self._drop_leavers(flight)
-        if not flight.seats:
-            return self._free(flight, None)
-        groups = _grouped(flight.seats)
-        members = list(map(_as_member, groups))
-        plan, padded = members[0].plan, flight.station.queue.padded(sum([member.rows for member in members]))
+        members, groups, output_bytes = _members(flight.seats)
+        plan, padded = members[0].plan, flight.station.queue.padded(flight.rows)
+        if plan.op.traits.is_builtin and self.is_light(padded * plan.row_bytes, output_bytes, len(flight.seats)):
+            result = execute(members, padded, _NO_MODEL)
+            return self._land(flight, groups, members, result, now, self._clock.now() - now)
 
         def job(model: Model | None) -> Callable[[], None]:
             began = self._clock.now()
             result = execute(members, padded, model)
-            return functools.partial(self._land, flight, groups, members, result, now, self._clock.now() - began)
+            land = functools.partial(self._land, flight, groups, members, result, now, self._clock.now() - began)
+            return functools.partial(self._resume, land)
 
-        if plan.op.traits.is_builtin:
-            output_bytes = sum([group[0][0].task.output_bytes * len(group) for group in groups])
-            if self.is_light(work_of(padded * plan.row_bytes, output_bytes), len(flight.seats)):
-                return job(_NO_MODEL)()
-        flight.station.pool.run(lambda model: functools.partial(self._resume, job(model)), now)
+        flight.station.pool.run(job, now)
 
     def _drop_leavers(self, flight: _Flight) -> None:
-        leavers = [seat for seat in flight.seats if seat[0].task.done]
-        if leavers:
-            flight.seats = [seat for seat in flight.seats if not seat[0].task.done]
-            for piece, _, _ in leavers:
+        for piece, _, size in flight.seats:
+            if piece.task.done:
                 self._landing.leave(piece.task)
+                flight.rows -= size
+        flight.seats = [seat for seat in flight.seats if not seat[0].task.done]
 
     def _free(self, flight: _Flight, compute: int | None) -> None:
         if flight.departure is not None:
@@ -188,7 +186,7 @@ class Dispatcher:
     def _land(
         self,
         flight: _Flight,
-        groups: Sequence[Sequence[Seat]],
+        groups: Sequence[Sequence[Task]],
         members: Sequence[Member],
         result: Result | Failure,
         left_at: int,
@@ -201,20 +199,31 @@ class Dispatcher:
         # Nobody should be handed a batch that waits on a member who left while it was being joined.
         if op.traits.is_collective and any(piece.task.done for piece, _, _ in flight.seats):
             return self._run_again(flight, [flight.seats])
-        size = sum([member.rows for member in members])
-        outcomes, *lengths = result
-        numbers = (next(self._batch_ids), size, queue.padded(size))
-        run = Run(op.name, queue.name, *numbers, flight.reason, left_at, compute, flight.target_size, *lengths)
-        riders = [(group[0][0].task.pack, group[0][0].task.position, len(group)) for group in groups]
+        outcomes, length, padded_length = result
+        run = Run(
+            op.name,
+            queue.name,
+            next(self._batch_ids),
+            flight.rows,
+            queue.padded(flight.rows),
+            flight.reason,
+            left_at,
+            compute,
+            flight.target_size,
+            length,
+            padded_length,
+        )
+        riders = [(tasks[0].pack, tasks[0].position, len(tasks)) for tasks in groups]
         for observer in self._observers:
             observer.ran(run, riders)
-        start = 0
-        for group, member, outcome in zip(groups, members, outcomes):
+        start = seat = 0
+        for tasks, member, outcome in zip(groups, members, outcomes):
             if member.is_whole:
-                self._landing.whole([piece.task for piece, _, _ in group], member, outcome, run, start)
+                self._landing.whole(tasks, member, outcome, run, start)
             else:
-                self._landing.part(*group[0], outcome, (run, start, start + member.rows))
+                self._landing.part(*flight.seats[seat], outcome, (run, start, start + member.rows))
             start += member.rows
+            seat += len(tasks)
 
     def _narrow_down(self, flight: _Flight, failure: Failure) -> None:
         seats, cause = flight.seats, failure.cause
@@ -237,7 +246,10 @@ class Dispatcher:
             self._landing.leave(piece.task)
 
     def _run_again(self, flight: _Flight, parts: Sequence[list[Seat]]) -> None:
-        flights = [_Flight(flight.station, flight.reason, flight.target_size, seats) for seats in parts]
+        flights = [
+            _Flight(flight.station, flight.reason, flight.target_size, seats, sum(size for _, _, size in seats))
+            for seats in parts
+        ]
         self._retries.setdefault(flight.station.pool, deque()).extend(flights)
 
     def forget(self, pool: Pool) -> None:
@@ -247,30 +259,36 @@ class Dispatcher:
             self._drop_leavers(flight)
 
 
-def _as_member(group: Sequence[Seat]) -> Member:
-    piece, start, size = group[0]
-    ids = [each.task.id for each, _, _ in group]
-    return Member(piece.plan, piece.inputs, piece.first_row + start, size * len(group), ids, continues=start > 0)
+def _run_lengths(sizes: Sequence[int]) -> Sequence[int]:
+    if sizes.count(sizes[0]) == len(sizes):
+        return (len(sizes),)
+    return [len(list(equal)) for _, equal in itertools.groupby(sizes)]
 
 
-def _grouped(seats: Sequence[Seat]) -> list[list[Seat]]:
-    """Runs of whole requests that follow each other in one pack and whose outputs are equally large."""
-    groups: list[list[Seat]] = []
-    inputs: object = None
-    next_row = output_bytes = 0
-    for seat in seats:
-        piece, _, size = seat
-        is_whole = size == piece.plan.rows
-        if (
-            is_whole
-            and piece.inputs is inputs
-            and piece.first_row == next_row
-            and piece.task.output_bytes == output_bytes
-        ):
-            groups[-1].append(seat)
-        else:
-            groups.append([seat])
-            inputs = piece.inputs if is_whole and piece.plan.runs_together else None
-            output_bytes = piece.task.output_bytes
-        next_row = piece.first_row + size
-    return groups
+def _members(seats: Sequence[Seat]) -> tuple[list[Member], list[list[Task]], int]:
+    """A batch's members, the requests of each, and the bytes that their outputs are known to come to.
+
+    Whole requests are one member if they follow each other in a pack and their outputs are equally large.
+    """
+    members, groups, output_bytes = [], [], 0
+    position = 0
+    while position < len(seats):
+        piece, start, size = seats[position]
+        first, plan, inputs = piece.task, piece.plan, piece.inputs
+        tasks, ids, rows = [first], [first.id], size
+        position += 1
+        while size == plan.rows and plan.runs_together and position < len(seats):
+            other, _, given = seats[position]
+            if other.inputs is not inputs or given != size or other.first_row != piece.first_row + rows:
+                break
+            task = other.task
+            if task.output_bytes != first.output_bytes:
+                break
+            tasks.append(task)
+            ids.append(task.id)
+            rows += size
+            position += 1
+        members.append(Member(plan, inputs, piece.first_row + start, rows, ids, start > 0))
+        groups.append(tasks)
+        output_bytes += first.output_bytes * len(tasks)
+    return members, groups, output_bytes

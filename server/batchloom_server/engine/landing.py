@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from batchloom_proto.errors import BatchloomError
@@ -15,6 +16,7 @@ from batchloom_server.settings.schema import Settings
 
 _MERGE_ON_LOOP_BYTES = 256 * 1024
 _MERGE_ON_LOOP_PARTS = 64
+_is_done = operator.attrgetter("done")
 
 
 class Landing:
@@ -37,7 +39,7 @@ class Landing:
         else:
             rides = ((run, start, start + member.plan.rows),)
             answer = Answer(first.pack, first.position, len(tasks), None, outcome, member.ids, rides)
-            if not (any(task.done for task in tasks) or self._refusal(first, answer)):
+            if not any(map(_is_done, tasks)) and not self._refusal(first, answer):
                 ledger.end(tasks, answer)
             else:
                 for task, own in zip(tasks, answer.each()):

@@ -40,9 +40,10 @@ def measure(pack: Pack, route: Route, settings: Settings) -> Sized:
     output_bytes = plan.op.output_sizes(plan, inputs, count)
     first = output_bytes[0]
     is_even = not route.is_uneven and output_bytes.count(first) == count
-    if not (is_even and _checked(input_bytes[0], first, settings) is first):
-        output_bytes = [_checked(*sizes, settings) for sizes in zip(input_bytes, output_bytes)]
-    return Sized(pack, route, inputs, input_bytes, output_bytes)
+    if is_even and type(first) is int and _checked(input_bytes[0], first, settings) is first:
+        return Sized(pack, route, inputs, input_bytes, output_bytes, True)
+    output_bytes = [_checked(*sizes, settings) for sizes in zip(input_bytes, output_bytes)]
+    return Sized(pack, route, inputs, input_bytes, output_bytes, set(map(type, output_bytes)) == {int})
 
 
 def _checked(input_bytes: int, output: int | BatchloomError, settings: Settings) -> int | BatchloomError:

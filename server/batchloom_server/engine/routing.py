@@ -22,6 +22,8 @@ class Station:
     queue: Queue
     pool: Pool
     batching: Batching
+    never_waits: bool
+    """Whether it is a built-in op's, and a free worker would take whatever it holds at once."""
     waiting: int = 0
     last_ended: int = 0
 
@@ -40,7 +42,8 @@ class Station:
             in_order=traits.is_collective,
             can_split=batching.enable_large_batch_splitting and not traits.is_collective,
         )
-        return cls(queue, pool, batching)
+        holds_back = queue.batch_timeout_micros or queue.batch_down or queue.in_order
+        return cls(queue, pool, batching, traits.is_builtin and not holds_back)
 
 
 @dataclass(slots=True, eq=False)

@@ -33,6 +33,8 @@ class Sized(NamedTuple):
     input_bytes: Sequence[int]
     output_bytes: Sequence[Any]
     """For each request: what is known of its outputs' size before it runs, or the error that refuses it."""
+    is_sound: bool
+    """Whether there is no such error."""
 
 
 class Piece:
@@ -97,7 +99,7 @@ class Task(Piece):
     """These are set once a part of a split request is back: all such parts, how many rows are not, and their size."""
 
     def __init__(self, sized: Sized, position: int, deadline: int | None) -> None:
-        pack, route, self.inputs, _, output_bytes = sized
+        pack, route, self.inputs, _, output_bytes, _ = sized
         self.pack = pack
         self.route = route
         self.position = position

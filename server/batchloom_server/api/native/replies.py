@@ -10,7 +10,7 @@ from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array, DType, Ragged, Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.wire import MAX_TAGS, field_header
-from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head
+from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head, varint
 from batchloom_server.engine.requests import Answer, Receipt
 from batchloom_server.ops.batch.op import INDEX
 
@@ -19,6 +19,9 @@ Place = tuple[int, str | None]
 
 _ID_TAG = bytes([pb.CallResponse.ID_FIELD_NUMBER << 3])
 _INDEX_PLACE = (pb.CallResponse.BATCH_INDEX_FIELD_NUMBER, None)
+_RECEIPT_FIELDS = [pb.Receipt.DESCRIPTOR.fields_by_name[name].number for name in Receipt._fields]
+_REPLIES, _OUTPUTS = pb.StreamResponse.REPLIES_FIELD_NUMBER, pb.Replies.OUTPUTS_FIELD_NUMBER
+_STREAM_RECEIPTS = pb.Replies.RECEIPTS_FIELD_NUMBER
 _INT64 = np.dtype(np.int64)
 _MESSAGE_BYTES = (
     2**20
@@ -58,10 +61,15 @@ def tensor_field(place: Place, output: Array | Ragged, as_list: bool, shape: Sha
     return [_frame(place, len(encoded)), encoded]
 
 
-def _receipts(number: int, receipts: Iterable[Receipt]) -> bytes:
+@functools.lru_cache(8192)
+def _number_field(number: int, value: int) -> bytes:
+    return bytes([number << 3]) + varint(value) if value else b""
+
+
+def _receipts(number: int, answer: Answer) -> bytes:
     pieces = []
-    for receipt in receipts:
-        encoded = pb.Receipt(**receipt._asdict()).SerializeToString()
+    for receipt in answer.receipts():
+        encoded = b"".join(map(_number_field, _RECEIPT_FIELDS, receipt))
         pieces += [field_header(number, len(encoded)), encoded]
     return b"".join(pieces)
 
@@ -76,7 +84,7 @@ class UnaryReplier:
         return (self._fields, name) if isinstance(self._fields, int) else (self._fields[name], None)
 
     def __call__(self, answer: Answer, echoes: Sequence[bytes]) -> list[bytes]:
-        receipts = _receipts(pb.CallResponse.RECEIPTS_FIELD_NUMBER, answer.receipts())
+        receipts = _receipts(pb.CallResponse.RECEIPTS_FIELD_NUMBER, answer)
         count, outputs = answer.count, answer.outputs
         if count == 1 or self._as_list or not all(map(_is_raw, outputs.values())):
             return [self._one(own, receipts) for own in answer.each()]
@@ -103,27 +111,24 @@ class UnaryReplier:
         return b"".join(pieces)
 
 
-def _as_entry(pieces: list[Piece], size: int) -> tuple[list[Piece], int]:
-    return [field_header(pb.StreamResponse.REPLIES_FIELD_NUMBER, size), *pieces], size
-
-
 def _error_entry(error: BatchloomError, tags: Sequence[int]) -> tuple[list[Piece], int]:
     status = pb.Error(code=error.code.value[0], message=error.message, retry_pushback_ms=error.pushback_ms)
     encoded = pb.Replies(tags=tags, error=status).SerializeToString()
-    return _as_entry([encoded], len(encoded))
+    return [field_header(_REPLIES, len(encoded)), encoded], len(encoded)
 
 
 def _answer_entry(answer: Answer) -> tuple[list[Piece], int]:
     tags = answer.pack.context[answer.first : answer.first + answer.count]
     head = pb.Replies(tags=tags, ids=answer.ids, batch_index=answer.batch_index()).SerializeToString()
-    head += _receipts(pb.Replies.RECEIPTS_FIELD_NUMBER, answer.receipts())
-    pieces: list[Piece] = [head]
+    head += _receipts(_STREAM_RECEIPTS, answer)
+    pieces: list[Piece] = [b"", head]
     size = len(head)
     for name, output in answer.outputs.items():
-        frame, elements = tensor_field((pb.Replies.OUTPUTS_FIELD_NUMBER, name), output, False, answer.shape_of(output))
-        pieces += [frame, elements]
+        frame, elements = field = tensor_field((_OUTPUTS, name), output, False, answer.shape_of(output))
+        pieces += field
         size += len(frame) + (len(elements) if isinstance(elements, bytes) else elements.nbytes)
-    return _as_entry(pieces, size)
+    pieces[0] = field_header(_REPLIES, size)
+    return pieces, size
 
 
 def _entries(answers: Iterable[Answer]) -> Iterator[tuple[list[Piece], int]]:

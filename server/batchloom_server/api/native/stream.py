@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 _ENTRIES_PER_TURN = 256  # After this many, other streams get a turn.
 _ENOUGH_FOR_A_BATCH = 8
 _MAX_ENTRIES = 65536
-_LEAST_LIFTED = 2**16  # Copying less than this is quicker than finding it.
+_LARGE_BYTES = 2**16
+_LEAST_LIFTED = 2**20  # Copying less than this is as quick as finding it.
 _CLOSING = pb.StreamResponse(closing=True).SerializeToString()
 _HOLES: Holes = {
     pb.StreamRequest.CALLS_FIELD_NUMBER: {
@@ -126,7 +127,7 @@ class _Session(RequestSession):
     def _take(self, raw: bytes) -> Iterator[None]:
         """Submit a message's calls, yielding whenever it has had its turn."""
         (message, entries), _ = read_in_place(pb.StreamRequest, raw, _HOLES, _LEAST_LIFTED, self._read)
-        is_large = len(raw) >= _LEAST_LIFTED
+        is_large = len(raw) >= _LARGE_BYTES
         del raw
         if message.region_opened and self._region:
             self._region.unlink()
