@@ -151,6 +151,7 @@ async def test_another_member_leads_if_the_last_leaves_while_the_batch_is_being_
 
 async def test_callers_cannot_make_threads_or_unbounded_batchers():
     async with local_server(FakeClock(), max_batchers=3) as server:
+        await server.client.top_k(X, 1)  # The client starts threads of its own when it connects.
         threads = threading.active_count()
         for number in range(10):
             await server.client.batch([X], shared_name=str(number), num_batch_threads=1000)

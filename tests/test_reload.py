@@ -1,10 +1,8 @@
 """SIGHUP, and the embedded server."""
 
 import asyncio
-import gc
-import logging
-import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -13,13 +11,13 @@ import psutil
 import pytest
 import trustme
 
-from batchloom_client import AsyncClient, Client, Tls
+from batchloom_client import AsyncClient, Tls
 from batchloom_server import embedded
 from batchloom_server.settings.schema import SettingsError
 from batchloom_server.settings.sources import load_settings
 from tests import functions
 from tests.checks import assert_top_k, refused, scores
-from tests.servers import FakeClock, local_server, until
+from tests.servers import ROOT, FakeClock, local_server, until
 
 MODEL = """
 import numpy as np
@@ -148,22 +146,34 @@ async def test_a_reload_frees_the_callers_of_an_op_that_is_stuck():
         await until(server.is_at_rest)
 
 
-def host_state():
+HOST = """
+import gc, logging, os, signal, sys
+import numpy as np
+from batchloom_client import Client
+from batchloom_server import embedded
+from tests.functions import Scorer
+
+def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
     logs = (logging.root.level, logging.root.handlers[:], logging.getLogger("batchloom_server").level)
     return handlers, logs, os.sched_getscheduler(0), gc.get_threshold(), gc.get_freeze_count(), sys.getswitchinterval()
 
+os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+before, path = state(), sys.path[:]
+ops = {"triple": lambda x: {"y": 3 * x}, "best": {"function": Scorer, "top_k": "scores"}}
+ops["named"] = "tests.functions:pid"
+with embedded(ops, allowed_batch_sizes=[4]) as server, Client(server.target) as client:
+    tripled = client.call("triple", {"x": [1]})
+    print(tripled.outputs["y"], tripled.receipts[0].padded_size)
+    print(client.call("best", {"x": np.float32([[1, 3, 2]])}, k=1).outputs["indices"])
+    print(client.call("named", {"x": [0]}).outputs["pid"][0] == os.getpid(), state() == before)
+print(sys.path == path)
+"""
+
 
 def test_embedded_takes_functions_as_objects_and_leaves_its_host_alone():
-    before, path = host_state(), sys.path[:]
-    ops = {"triple": lambda x: {"y": 3 * x}, "best": {"function": functions.Scorer, "top_k": "scores"}}
-    with embedded(ops | {"named": "tests.functions:double"}, allowed_batch_sizes=[4]) as server:
-        with Client(server.target) as client:
-            tripled = client.call("triple", {"x": [1]})
-            assert (tripled.outputs["y"].tolist(), tripled.receipts[0].padded_size) == ([3], 4)
-            assert client.call("best", {"x": np.float32([[1, 3, 2]])}, k=1).outputs["indices"].tolist() == [[1]]
-        assert host_state() == before
-    assert sys.path == path
+    ran = subprocess.run([sys.executable, "-c", HOST], cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert (ran.stdout, ran.stderr) == ("[3] 4\n[[1]]\nTrue True\nTrue\n", "")
 
 
 async def test_embedded_works_inside_a_running_loop_and_beside_another():

@@ -79,9 +79,9 @@ def _ask(request: OpRequest, specs: Iterable[tuple[str, DType, Shape]]) -> Ask:
 
 
 @functools.lru_cache(16384)
-def _ask_of_hollow(kind: type[OpRequest], hollow: bytes) -> Ask | None:
+def _ask_of_hollow(kind: str, hollow: bytes) -> Ask | None:
     """For a request whose contents have been taken out, if its tensors hold only layouts of numbers."""
-    request, specs = kind.FromString(hollow), []
+    request, specs = getattr(pb, kind).FromString(hollow), []
     for name, tensor in tensors_of(request).items():
         dtype, shape, _ = tensors.layout(tensor, name)
         if dtype.hasobject or len(tensor.ListFields()) != 1 + bool(shape) or tensors.is_ragged(shape):
@@ -101,7 +101,7 @@ def read_request(
         for tensor in given.values():
             tensor.ClearField("content")
         hollow = request.SerializeToString()
-        if len(hollow) <= _MAX_HOLLOW_BYTES and (ask := _ask_of_hollow(type(request), hollow)):
+        if len(hollow) <= _MAX_HOLLOW_BYTES and (ask := _ask_of_hollow(request.DESCRIPTOR.name, hollow)):
             for (name, dtype, shape), content in zip(ask.specs, contents):
                 inputs[name] = tensors.from_bytes(content, dtype, shape, name, count)
             return ask, inputs

@@ -72,13 +72,14 @@ def resolve(target: str, directory: str, *, is_private: bool) -> Any:
     """module:attribute. With `is_private`, a module in the directory is run again, to have globals of its own."""
     name, _, attribute = target.partition(":")
     directory = os.path.abspath(directory)
-    if directory not in sys.path[:1]:
-        sys.path.insert(0, directory)
+    with _changed:  # Neither step is safe from two threads at once.
+        if directory not in sys.path[:1]:
+            sys.path.insert(0, directory)
+        importlib.invalidate_caches()
     if _is_shadowed(directory, name):
         raise ImportError(
             f"the module name {name.partition('.')[0]!r} is taken by {sys.modules[name.partition('.')[0]]}"
         )
-    importlib.invalidate_caches()
     module = _import_beside_others(name)
     if is_private and _is_from(directory, name, module) and module.__spec__ and module.__spec__.loader:
         loader, module = module.__spec__.loader, importlib.util.module_from_spec(module.__spec__)
