@@ -88,9 +88,9 @@ async def batchloom(ops: dict[str, dict[str, Any]]) -> AsyncIterator[str]:
         flags = ["--config", config.name]
         async with _listening(command) as port:
             async with grpc.aio.insecure_channel(f"{HOST}:{port}") as channel:
-                check: Any = HealthStub(channel).Check
+                health: Any = HealthStub(channel)
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    while (await check(HealthCheckRequest())).status != HealthCheckResponse.SERVING:
+                    while (await health.Check(HealthCheckRequest())).status != HealthCheckResponse.SERVING:
                         await asyncio.sleep(0.05)
             yield f"{HOST}:{port}"
 

@@ -166,7 +166,7 @@ def choose(lane: Lane[T], most: int) -> Departure[T]:
 
 def _in_turn(lane: Lane[T], size: int) -> list[tuple[T, int]]:
     """The next `size` rows, as items and how many rows each gives."""
-    offers = []
+    offers: list[tuple[T, int]] = []
     for item in lane.in_turn(size):
         rows = item.rows - item.place[item]
         if rows >= size:
