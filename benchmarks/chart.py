@@ -22,7 +22,9 @@ def _panel(axes: Any, comparison: Comparison, slots: int) -> None:
     bars = axes.barh(names, rates, color=[_COLOURS.get(name, _PEER_COLOUR) for name in names], height=0.68)
     axes.bar_label(bars, list(map(number, rates)), padding=3)
     axes.set(xticks=[], xlim=(0, 1.5 * max(rates, default=1)), ylim=(slots - 0.4, -0.6))
-    title = comparison.work if comparison.is_model else f"{comparison.work},\nfrom {comparison.client}"
+    title = (
+        comparison.work.replace(", ", ",\n") if comparison.is_model else f"{comparison.work},\nfrom {comparison.client}"
+    )
     axes.set_title(title, loc="left", size=10)
     axes.tick_params(left=False)
     axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -26,9 +26,8 @@ def _models(results: Results) -> Iterator[Comparison]:
     found: dict[str, Comparison] = {}
     for row in results.models.get("rows", ()):
         if row.get("headline") and row["server"] in (OURS, UNBATCHED, *PEERS) and row["per_second"]:
-            comparison = found.setdefault(
-                row["model"], Comparison(row["model"], "our Python client", {}, is_model=True)
-            )
+            work = f"{row['model']}, {row['load']}"
+            comparison = found.setdefault(work, Comparison(work, "our Python client", {}, is_model=True))
             comparison.rates[row["server"]] = row["per_second"]
     yield from found.values()
 

@@ -63,8 +63,10 @@ def speed(results: Results) -> str:
 
 def _models(results: Results) -> str:
     rows = [row for row in results.models.get("rows", ()) if row.get("headline")]
-    cells = [[r["model"], r["server"], r["how"], number(r["per_second"]), number(r.get("p99_ms"))] for r in rows]
-    return _table(["Model", "Server", "Settings", "Requests a second", "p99, ms"], cells)
+    cells = [
+        [r["model"], r["load"], r["server"], r["how"], number(r["per_second"]), number(r.get("p99_ms"))] for r in rows
+    ]
+    return _table(["Model", "Load", "Server", "Settings", "Requests a second", "p99, ms"], cells)
 
 
 def _by_work(results: Results, heading: str, works: Sequence[str], keys: dict[str, str]) -> str:

@@ -52,7 +52,7 @@ def own_server(launch):
     ops = [f"best={__name__}:scores,top_k=scores", f"pooled={__name__}:scores,segment_max=scores"]
     ops += [f"lengths={__name__}:lengths", f"weighted={__name__}:weighted"]
     ops += [f"slow={__name__}:slow,max_enqueued_batches=1"]
-    with launch(op=ops, allowed_batch_sizes="8", batch_timeout_micros=1000) as server:
+    with launch(op=ops, allowed_batch_sizes="8", batch_timeout_micros=1000, rest_listen="127.0.0.1:0") as server:
         yield server
 
 
@@ -148,6 +148,35 @@ def test_each_interface_has_its_own_name_in_the_report(default_server):
         assert [each for each in ways.values() if each in interface] == [word]
 
 
+@pytest.mark.parametrize("protocol", ["rest", "rest-json"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--shape 2,30 --shape 20,9 --dtype bfloat16 --dtype uint64 --k 3 --priority low --timeout 60",
+        "--op segment_max --shape 6,2",
+        "--op lengths --text text={}",
+    ],
+)
+def test_rest_gets_checked_answers_and_receipts(own_server, tmp_path, protocol, flags):
+    (texts := tmp_path / "texts.txt").write_text('caf\u00e9\n"quoted"\n', encoding="utf-8")
+
+    report = report_of(own_server.rest, f"--protocol {protocol} {flags.format(texts)} --concurrency 4 --duration 0.2")
+
+    assert report["errors"] == {}
+    assert report["checked"] > 0 == report["wrong"]
+    assert report["batches"]["rows"]["max"] <= 8
+    assert ("JSON" in report["interface"]) is (protocol == "rest-json")
+
+
+def test_rest_names_a_refusal_and_a_wrong_port(own_server):
+    refused = run(f"http://{own_server.rest}/", "--protocol rest --k 2000")
+    grpc_port = run(own_server.target, "--protocol rest")
+
+    assert (refused.exit_code, grpc_port.exit_code) == (1, 1)
+    assert re.search("INVALID_ARGUMENT: HTTP 400: .*k=2000 is larger", refused.stderr)
+    assert "no HTTP reply" in grpc_port.stderr
+
+
 def test_padding_comes_from_the_receipts(own_server):
     report = report_of(own_server.target, "--concurrency 1 --shape 2,50")
 
@@ -178,9 +207,11 @@ def test_the_users_files_are_sent_whole_or_cut_into_rows(own_server, tmp_path):
     assert whole["errors"] == cut["errors"] == {}
 
 
-@pytest.mark.parametrize("protocol", ["", "--protocol v2 --stream"])
+@pytest.mark.parametrize("protocol", ["", "--protocol v2 --stream", "--protocol rest"])
 def test_overload_shows_as_unavailable_and_can_fail_the_run(own_server, protocol):
-    result = run(own_server.target, f"{protocol} --op slow --input x=float32:1,4 --max-error-rate 0 --json")
+    target = own_server.rest if "rest" in protocol else own_server.target
+
+    result = run(target, f"{protocol} --op slow --input x=float32:1,4 --max-error-rate 0 --json")
 
     report = json.loads(result.stdout)
     assert list(report["errors"]) == ["UNAVAILABLE"]
@@ -219,10 +250,10 @@ def test_mutual_tls(launch, tmp_path):
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "own.pem")
 
-    with launch(tls_cert=pem, tls_key=pem, tls_client_ca=ca) as server:
-        for protocol in ("native", "v2"):
+    with launch(tls_cert=pem, tls_key=pem, tls_client_ca=ca, rest_listen="127.0.0.1:0") as server:
+        for protocol, target in {"native": server.target, "v2": server.target, "rest": server.rest}.items():
             flags = ["--tls-ca", ca, "--tls-cert", pem, "--tls-key", pem]
-            assert report_of(server.target, f"--protocol {protocol}", *flags)["ok"]
+            assert report_of(target, f"--protocol {protocol} --concurrency 2", *flags)["ok"]
         assert run(server.target, "--tls-ca", ca).exit_code == 1
 
 
