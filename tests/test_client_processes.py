@@ -36,11 +36,12 @@ GEVENT = "from gevent import monkey; monkey.patch_all(); import gevent"
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 
 
-def run(server, script, first="", **options):
+def run(server, script, first="", env=os.environ):
     """Returns what the script wrote to stderr."""
     program = f"{first}\n{PRELUDE}\n{textwrap.dedent(script)}"
     command = [sys.executable, "-c", program, server.target]
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+    env = {name: value for name, value in env.items() if name != "GRPC_ENABLE_FORK_SUPPORT"}  # Our own clients set it.
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env)
     assert ran.returncode == 0, ran.stderr
     return ran.stderr
 
@@ -106,7 +107,7 @@ def test_a_fork_that_grpc_cannot_survive_is_named_and_spares_the_parent(default_
     waiting.join()
     assert [result.receipts[0].size for result in results] == [2, 2]
     """
-    run(default_server, script)
+    assert run(default_server, script) == ""
 
 
 def test_greenlets_share_batches_and_stay_interruptible(default_server):

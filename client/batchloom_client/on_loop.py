@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any
@@ -156,6 +157,9 @@ class LoopConnection(Connection):
     def _channel(self, by_shared_name: bool) -> grpc.aio.Channel:
         self._check_may_connect()
         if by_shared_name not in self._channels:
+            # With an asyncio channel open, gRPC's fork handlers abort many children, even those that never use it.
+            # gRPC reads this when the process first uses it.
+            os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
             channel = open_channel(self._options.target, self._options.tls, by_shared_name=by_shared_name)
             self._channels[by_shared_name] = channel
             forks.open_channels.add(channel)
