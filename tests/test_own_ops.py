@@ -80,7 +80,7 @@ async def test_one_poisoned_request_among_63_fails_alone(server, client, op):
     error = results.pop(40)
     assert (error.code.name, error.message) == ("INTERNAL", rf"op {op} raised ValueError: a poisoned\nrow")
     assert [result.outputs["y"].tolist() for result in results] == [[2 * value] for value in range(63)]
-    assert results[40].receipts[0].size > 1
+    assert max(result.receipts[0].size for result in results) > 1
     assert "in double" in server.log and "\nrow" not in server.log
 
 

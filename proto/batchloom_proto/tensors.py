@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from batchloom_proto.errors import invalid, quoted
 from batchloom_proto.v1 import batchloom_pb2 as pb
+from batchloom_proto.wire import field_header
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -303,6 +305,15 @@ def encode_elements(tensor: pb.Tensor, arrays: Sequence[Array]) -> None:
         tensor.content = b"".join(arrays)
 
 
+def fill_list(message: Message, name: str, values: Array) -> None:
+    """Fill a repeated field from a vector of its elements' type. A packed list of floats is simply their bytes."""
+    if values.dtype.kind == "f":
+        header = field_header(message.DESCRIPTOR.fields_by_name[name].number, values.nbytes)
+        message.MergeFromString(b"".join((header, values)))
+    else:
+        getattr(message, name).extend(values.tolist())
+
+
 def encode(tensor: pb.Tensor, array: Array | Ragged, *, as_list: bool = False) -> None:
     """Fill an empty `tensor` from a C-contiguous array, as bytes or as the value list for its dtype."""
     encode_layout(tensor, array.dtype, array.shape)
@@ -311,6 +322,6 @@ def encode(tensor: pb.Tensor, array: Array | Ragged, *, as_list: bool = False) -
         array = array.values
     if as_list:
         name = _list_fields(array.dtype)[0]
-        getattr(tensor, name).extend(array.ravel().view(_part_dtype(array.dtype)).astype(_LIST_DTYPES[name]).tolist())
+        fill_list(tensor, name, array.ravel().view(_part_dtype(array.dtype)).astype(_LIST_DTYPES[name], copy=False))
     else:
         encode_elements(tensor, (array,))

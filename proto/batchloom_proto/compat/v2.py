@@ -111,7 +111,7 @@ def describe(tensor: "Tensor", name: str, dtype: DType, shape: Shape) -> None:
 def to_list(tensor: "Tensor", name: str, array: Array) -> None:
     """Fill an empty `tensor` from an array for which `fits_list` holds."""
     describe(tensor, name, array.dtype, array.shape)
-    getattr(tensor.contents, _LISTS[tensor.datatype][0]).extend(array.ravel().tolist())
+    tensors.fill_list(tensor.contents, _LISTS[tensor.datatype][0], array.ravel())
 
 
 def check_raw_count(described: Sequence["Tensor"], count: int) -> None:
