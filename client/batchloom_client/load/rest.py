@@ -145,7 +145,8 @@ class RestDriver(Driver):
         try:
             length = int(got.headers.get(_HEADER_LENGTH, len(body)))
             header = json.loads(body[:length])
-            return RestReply(header, body, length, receipts_in(header.get("parameters") or {}))
+            parameters = header.get("parameters") or {}
+            return RestReply(header, body, length, receipts_in(parameters, parameters.get))
         except (ValueError, AttributeError):
             raise BatchloomError(StatusCode.UNKNOWN, f"the reply is not KServe v2's: {quoted(body)}") from None
 

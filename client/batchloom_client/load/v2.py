@@ -25,7 +25,8 @@ class V2Reply(NamedTuple):
 
     @property
     def receipts(self) -> tuple[Receipt, ...]:
-        return receipts_in(v2.parameters_of(self.response))
+        found = self.response.parameters
+        return receipts_in(found, lambda name: (value := found[name]).int64_param or value.string_param or 0)
 
 
 class V2Driver(UnaryDriver):

@@ -1,6 +1,6 @@
 """What the Open Inference Protocol's gRPC and REST drivers share: a model's names, and receipts in parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -61,15 +61,14 @@ class Model:
         return {ours.get(n, n): x[0, ...] if self.batch_axis and x.shape[:1] == (1,) else x for n, x in found.items()}
 
 
-def receipts_in(parameters: Mapping[str, Any]) -> tuple[Receipt, ...]:
-    """None from a server other than batchloom. The batches after a request's first have a suffix, from ".1"."""
-    if "padded_size" not in parameters:
-        return ()
-    suffixes = ["", *(f".{number}" for number in range(1, parameters.get("batches", 1)))]
-    return tuple(
-        Receipt(
-            **{name: parameters[name + end] for name in _RECEIPT_NUMBERS}, reason=parameters["reason" + end].lower()
-        )
-        for end in suffixes
-        if "padded_size" + end in parameters
-    )
+def receipts_in(names: Container[str], value_of: Callable[[str], Any]) -> tuple[Receipt, ...]:
+    """From a reply's parameters, of which only those needed are read. Other servers send none.
+
+    The batches after a request's first have a suffix, from ".1".
+    """
+    receipts, suffix = [], ""
+    while "padded_size" + suffix in names:
+        numbers = {name: value_of(name + suffix) for name in _RECEIPT_NUMBERS}
+        receipts.append(Receipt(**numbers, reason=value_of("reason" + suffix).lower()))
+        suffix = f".{len(receipts)}"
+    return tuple(receipts)
