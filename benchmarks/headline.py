@@ -45,10 +45,10 @@ def comparisons(results: Results) -> Iterator[Comparison]:
     yield from _models(results)
     for name, work in {small: "small", large: "large"}.items():
         rates = [figure(f"unary/{work}/{server}") for server in ("ModelInfer", "Triton", "mosec")]
-        yield of(name, "any gRPC client", *rates, is_drawn=work == "small")
+        yield of(name, "a compiled gRPC client", *rates, is_drawn=work == "small")
     rest = [figure(f"rest/small/{name}") for name in ("batchloom, binary", "Triton, binary", "mosec")]
-    yield of(small, "an HTTP client, in binary", *rest)
-    for client, ours in {"any gRPC client": "unary", "our Python client": "AsyncClient"}.items():
+    yield of(small, "a compiled HTTP client", *rest)
+    for client, ours in {"a compiled gRPC client": "unary", "our Python client": "AsyncClient"}.items():
         same = [figure(f"same-function/small/{name}") for name in (f"batchloom, {ours}", "Triton", "mosec")]
         yield of("The same numpy function", client, *same, is_drawn=ours == "unary")
     yield of(small, "our Python client", figure("throughput/small/batchloom"), *best_peers("small"))

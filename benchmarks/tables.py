@@ -51,9 +51,12 @@ def speed(results: Results) -> str:
     """The README's table."""
 
     def cells(comparison: headline.Comparison) -> list[str]:
-        ours, peer = comparison.rates.get(headline.OURS), comparison.best_peer()
-        ratio = ours / comparison.rates[peer] if ours and peer else None
-        verdict = "" if ratio is None else f"{ratio:.2f} times" if ratio >= 1 else f"**{ratio:.2f} times, a loss**"
+        peer = comparison.best_peer()
+        ours, theirs = comparison.rates.get(headline.OURS), comparison.rates.get(peer or headline.UNBATCHED)
+        verdict = ""
+        if ours and theirs:
+            verdict = f"{ours / theirs:.2f} times" + ("" if peer else " its own rate without batching")
+            verdict = verdict if ours >= theirs else f"**{verdict}, a loss**"
         rates = [number(comparison.rates.get(server)) for server in (headline.OURS, *headline.PEERS)]
         return [comparison.work, comparison.client, *rates, verdict]
 
@@ -195,7 +198,7 @@ def regions(results: Results) -> Iterator[tuple[str, str]]:
     yield "same-function", _by_work(results, "Requests a second", HEADLINE[:2], _SAME_FUNCTION)
     yield "callers", _by_figure(results, "64 callers", _RATE | {"batch_rows": "Mean batch"} | _P99, _CALLERS)
     yield "lone", _by_figure(results, "One caller", _P50 | _P99, _LONE)
-    yield "pressure", _by_figure(results, "Load", {"per_second": "Answered in time, a second"} | _P99, _PRESSURE)
+    yield "pressure", _by_figure(results, "Load", {"per_second": "Answers a second"} | _P99, _PRESSURE)
     yield "in-process", _in_process(results)
     started = {key.split("/")[-1]: key for key in targets.rows_under(results, "start/")}
     yield "start", _by_figure(results, "Server", {"seconds": "Start, s", "memory_mib": "Idle memory, MiB"}, started)
