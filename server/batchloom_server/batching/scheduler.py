@@ -39,7 +39,7 @@ def _low_priority_rows(lane: Lane[T], limit: int, now: int) -> int:
     ended, cost = workers.last_urgent
     if now - ended > _URGENT_MEMORY:
         return limit
-    return min(queue.padded(min(max(round(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit)), limit)
+    return min(queue.padded(min(max(int(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit)), limit)
 
 
 class Scheduler(Generic[T]):
