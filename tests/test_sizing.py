@@ -135,6 +135,16 @@ def test_at_twice_capacity_most_of_the_peak_is_answered_in_time(curve, size):
     assert len(simulation.answered()) > 0.9 * len(ran)  # Little is spent on answers that come too late.
 
 
+@pytest.mark.parametrize("callers", [1, 64])
+@pytest.mark.parametrize(("curve", "size"), [("linear", None), ("worse than linear", None), ("linear", 1)])
+def test_under_overload_requests_that_take_several_batches_are_finished_or_not_begun(curve, size, callers):
+    peak = Simulation(curve, size).closed_loop(16, rows=8).run(3).run(3).rate()
+    simulation = Simulation(curve, size)
+    for caller in range(callers):
+        simulation.open_loop(3 * peak / 8 / callers, rows=8, timeout=250, caller=caller)
+    assert simulation.run(5).run(5).rate() > 0.8 * peak
+
+
 def test_a_caller_in_a_hurry_gets_small_batches_among_patient_ones():
     simulation = Simulation(lambda lengths: 5 + len(lengths), noise=0).closed_loop(256, caller="bulk").run(3)
     hurried = simulation.send("hurried", timeout=100)

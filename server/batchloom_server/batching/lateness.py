@@ -1,6 +1,7 @@
 """Fits batches to their members' deadlines. Times are in nanoseconds."""
 
 from batchloom_server.batching.costs import Costs
+from batchloom_server.batching.curve import rung_of
 from batchloom_server.batching.lanes import Backlog
 from batchloom_server.batching.queues import Departure, Item, Queue, T
 
@@ -9,6 +10,7 @@ _MAX_MARGIN = 250_000_000
 _SAFETY = 1.15  # A batch may cost this much more than was predicted.
 _NEARLY_FREE = 1.1
 _NEVER = 2**63
+_MOST_ROWS_OUT_OF_TURN = 128
 
 
 def leave_by(costs: Costs, arrived: int, deadline: int) -> int:
@@ -37,11 +39,37 @@ def _budget(item: Item, now: int) -> float:
     return (item.deadline - now - margin) / _SAFETY
 
 
+def _time_for(batch: Departure[T], item: Item, rows: int) -> float:
+    """What `rows` of an item that takes several batches will cost, or 0 if that size has not been measured."""
+    size, length = min(batch.target_size or item.limit, rows), item.length if batch.queue.self_sizing else 0
+    rung = batch.costs.rungs.get(rung_of(size))
+    return batch.costs.predict(size, length, size * length) * rows / size if rung and rung.measured > 1 else 0.0
+
+
+def keeps_its_turn(batch: Departure[T], callers: int, now: int) -> bool:
+    """Whether the batch's first item has a few rows left, which taking turns with the other callers would make late."""
+    item = batch.items[0]
+    rows = item.rows - batch.starts[0] - batch.sizes[0]
+    if item.deadline is None or callers < 2 or not 0 < rows <= _MOST_ROWS_OUT_OF_TURN:
+        return False
+    return callers * _time_for(batch, item, rows) > _budget(item, now)
+
+
 def shape(batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
     """Cut `batch` to what its members can wait for, or return items to give up on, after which it is chosen anew."""
     queue, costs, items = batch.queue, batch.costs, batch.items
     soonest = min([item.deadline for item in items if item.deadline is not None], default=_NEVER)
     rows = sum(batch.sizes)
+    # To begin what cannot be finished takes the time of those behind it. With nobody behind, it tests the estimate.
+    unfinishable = soonest < _NEVER and [
+        item
+        for item, start, size in zip(items, batch.starts, batch.sizes)
+        if not start
+        and size < item.rows < backlog.rows
+        and _time_for(batch, item, item.rows) > _budget(item, now) * queue.workers()
+    ]
+    if unfinishable:
+        return unfinishable
     if soonest - now > 4 * max(costs.peak, rows * costs.row_cost) + _MIN_MARGIN or queue.in_order:
         return []
     hopeless = [

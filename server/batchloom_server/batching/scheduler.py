@@ -233,6 +233,9 @@ class Scheduler(Generic[T]):
         self._detach(lane, batch.items, batch.sizes)
         if backlog.rows:  # The caller, its lane and the queue go to the back of their lines.
             backlog.pass_turn(served)
+            if lateness.keeps_its_turn(batch, len(backlog.turns), now):
+                backlog.turns.move_to_end(served.caller, last=False)
+                lane.lines.move_to_end(served.caller, last=False)
             backlogs = self._backlogs[backlog.low]
             backlogs[queue] = backlogs.pop(queue)
         if lane.rows and queue.batch_timeout_micros:
