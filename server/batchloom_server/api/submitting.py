@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from batchloom_proto.errors import BatchloomError
@@ -35,16 +35,22 @@ class Watcher:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._recent: list[Callable[[], None]] = []
+        self._recent: dict[Hashable, Callable[[], None]] = {}
+        self._is_due = False
 
-    def soon(self, watch: Callable[[], None]) -> None:
-        if not self._recent:
+    def soon(self, key: Hashable, watch: Callable[[], None]) -> None:
+        if not self._is_due:
+            self._is_due = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
-        self._recent.append(watch)
+        self._recent[key] = watch
+
+    def forget(self, key: Hashable) -> None:
+        """Let go of calls that have ended, so that their memory is used again while it is still in the cache."""
+        self._recent.pop(key, None)
 
     def _watch(self) -> None:
-        recent, self._recent = self._recent, []
-        for watch in recent:
+        recent, self._recent, self._is_due = self._recent, {}, False
+        for watch in recent.values():
             watch()
 
 
@@ -64,7 +70,7 @@ class Submitter(Generic[C]):
             timeouts = []
         pack = Pack(reading.ask, inputs, calls, timeouts, self._deliver, (reading.replier, calls, echoes))
         self.engine.submit(pack)
-        self._watcher.soon(functools.partial(self._watch, pack))
+        self._watcher.soon(pack, functools.partial(self._watch, pack))
 
     def _watch(self, pack: Pack) -> None:
         for position, call in enumerate(pack.context[1] if pack.holders else ()):
@@ -73,6 +79,8 @@ class Submitter(Generic[C]):
     def _deliver(self, answers: list[Answer]) -> None:
         for answer in answers:
             replier, calls, echoes = answer.pack.context
+            if not answer.pack.holders:
+                self._watcher.forget(answer.pack)
             if answer.count != len(calls):
                 own = slice(answer.first, answer.first + answer.count)
                 calls, echoes = calls[own], echoes[own]

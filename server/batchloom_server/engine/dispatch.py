@@ -18,7 +18,7 @@ from batchloom_server.engine.execution import Failure, Result, execute
 from batchloom_server.engine.landing import Landing
 from batchloom_server.engine.ledger import Ledger
 from batchloom_server.engine.observer import Observer
-from batchloom_server.engine.requests import Answer, Run
+from batchloom_server.engine.requests import Answer, Pack, Run
 from batchloom_server.engine.routing import Station
 from batchloom_server.engine.tasks import Piece, Sized, Task, request_ids
 from batchloom_server.engine.workers import Pool
@@ -104,36 +104,32 @@ class Dispatcher:
         return True
 
     def run_at_once(self, packs: Sequence[Sized]) -> bool:
-        """Answer packs of one signature now, as one batch. It is for light work that would leave a queue at once.
+        """Answer packs of one lane now. It is for light work that would leave a queue at once.
 
         Nothing can expire or be cancelled in between, so their requests need no tasks, which would cost several times
-        what their kernel does. If it fails, the usual way finds out whose fault that is.
+        what their kernel does. If a batch fails, the usual way finds out whose fault that is.
         """
-        members: list[Member] = []
-        riders, size = [], 0
-        for pack, route, inputs, _, output_bytes, _ in packs:
-            plan, position = route.plan, 0
-            for count in _run_lengths(output_bytes):
-                ids = [*itertools.islice(request_ids, count)]
-                members.append(Member(plan, inputs, position * plan.rows, count * plan.rows, ids))
-                riders.append((pack, position, count))
-                position += count
-            size += position * plan.rows
-        queue, began = route.station.queue, self._clock.now()
-        padded = queue.padded(size)
-        result = execute(members, padded, _NO_MODEL)
-        if isinstance(result, Failure):
-            return False
-        reason, compute = Reason.FULL if size == route.limit else Reason.TIMEOUT, self._clock.now() - began
-        run = Run(plan.op.name, queue.name, next(self._batch_ids), size, padded, reason, began, compute, 0, 0, 0)
-        for observer in self._observers:
-            observer.ran(run, riders)
-        start = 0
-        for (pack, position, count), member, outputs in zip(riders, members, result.outcomes):
-            assert not isinstance(outputs, BatchloomError)
-            ride = (run, start, start + member.plan.rows)
-            self._ledger.post(Answer(pack, position, count, None, outputs, member.ids, (ride,)), queue.name)
-            start += member.rows
+        route = packs[0].route
+        queue, ran = route.station.queue, []
+        for members, riders, size, reason in _filled(packs, route.limit):
+            began, padded = self._clock.now(), queue.padded(size)
+            result = execute(members, padded, _NO_MODEL)
+            if isinstance(result, Failure):
+                return False
+            compute = self._clock.now() - began
+            run = Run(
+                route.plan.op.name, queue.name, next(self._batch_ids), size, padded, reason, began, compute, 0, 0, 0
+            )
+            ran.append((run, members, riders, result.outcomes))
+        for run, members, riders, outcomes in ran:
+            for observer in self._observers:
+                observer.ran(run, riders)
+            start = 0
+            for (pack, position, count), member, outputs in zip(riders, members, outcomes):
+                assert not isinstance(outputs, BatchloomError)
+                ride = (run, start, start + member.plan.rows)
+                self._ledger.post(Answer(pack, position, count, None, outputs, member.ids, (ride,)), queue.name)
+                start += member.rows
         return True
 
     def _retry(self, now: int, is_its_turn: bool) -> bool:
@@ -257,6 +253,28 @@ class Dispatcher:
         self._has_retried.discard(pool)
         for flight in self._retries.pop(pool, ()):
             self._drop_leavers(flight)
+
+
+def _filled(packs: Sequence[Sized], limit: int) -> list[tuple[list[Member], list[tuple[Pack, int, int]], int, Reason]]:
+    """The batches that requests of at most `limit` rows make, in order: members, riders, size and reason."""
+    batches = []
+    members: list[Member] = []
+    riders: list[tuple[Pack, int, int]] = []
+    size = 0
+    for pack, route, inputs, _, output_bytes, _ in packs:
+        plan, position = route.plan, 0
+        for left in _run_lengths(output_bytes):
+            while left:
+                if size + plan.rows > limit:
+                    batches.append((members, riders, size, Reason.FULL if size == limit else Reason.OVERFLOW))
+                    members, riders, size = [], [], 0
+                count = min(left, (limit - size) // plan.rows)
+                ids = [*itertools.islice(request_ids, count)]
+                members.append(Member(plan, inputs, position * plan.rows, count * plan.rows, ids))
+                riders.append((pack, position, count))
+                position, left, size = position + count, left - count, size + count * plan.rows
+    batches.append((members, riders, size, Reason.FULL if size == limit else Reason.TIMEOUT))
+    return batches
 
 
 def _run_lengths(sizes: Sequence[int]) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""Keeps a turn's light packs until its end, and then runs those of each lane at once, as one batch."""
+"""Keeps a turn's light packs until its end, and then runs those of each lane at once."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from batchloom_server.engine.admission import Admission
 from batchloom_server.engine.dispatch import Dispatcher
 from batchloom_server.engine.ledger import Ledger
 from batchloom_server.engine.tasks import Sized
+
+_MOST_BATCHES = 64
 
 
 @dataclass(slots=True)
@@ -35,7 +37,11 @@ class Gathering:
         if is_free and is_sound and not (pack.timeouts and _has_expired(sized)):
             requests = len(output_bytes)
             rows, nbytes = requests * route.plan.rows, sum(output_bytes)
-            if lot and self._fits(sized, lot.requests + requests, lot.rows + rows, lot.output_bytes + nbytes):
+            if (
+                lot
+                and lot.packs[0].route.limit == route.limit
+                and self._fits(sized, lot.requests + requests, lot.rows + rows, lot.output_bytes + nbytes)
+            ):
                 lot.packs.append(sized)
                 lot.requests += requests
                 lot.rows += rows
@@ -55,13 +61,13 @@ class Gathering:
 
     def _fits(self, sized: Sized, requests: int, rows: int, output_bytes: int) -> bool:
         route, ledger = sized.route, self._ledger
-        return (
-            rows <= route.limit
-            and self._dispatcher.is_light(
-                route.station.queue.padded(rows) * route.plan.row_bytes, output_bytes, requests
-            )
-            and not measuring.lack_of_room(ledger.budget, len(ledger.tasks), output_bytes)
-        )
+        queue, limit = route.station.queue, route.limit
+        if rows <= limit:
+            rows = queue.padded(rows)
+        elif route.plan.rows > limit or rows > _MOST_BATCHES * limit or queue.allowed_batch_sizes:
+            return False
+        is_light = self._dispatcher.is_light(rows * route.plan.row_bytes, output_bytes, requests)
+        return is_light and not measuring.lack_of_room(ledger.budget, len(ledger.tasks), output_bytes)
 
     def _run(self, lot: _Lot) -> None:
         if not self._dispatcher.run_at_once(lot.packs):
