@@ -74,7 +74,7 @@ class _MeetingApi:
         for call in calls:
             raw, call.message = call.message, b""
             if cancel := self._meetings.meet(op, functools.partial(enter, raw), functools.partial(_reply, call)):
-                self._watcher.soon(call, functools.partial(call.watch, cancel))
+                self._watcher.soon(cancel, functools.partial(call.watch, cancel))
 
     def _timeout(self, request: pb.UnbatchRequest | pb.UnbatchGradRequest, field: Any, scope: Scope) -> int:
         if not request.HasField(field):
