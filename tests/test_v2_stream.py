@@ -51,10 +51,13 @@ async def test_replies_wait_for_earlier_ones_but_requests_do_not():
         await until(server.is_at_rest)
 
 
-async def test_a_header_makes_an_error_end_the_stream_in_its_turn(default_server):
-    async with foreign_client(default_server) as foreign:
-        requests = [top_k("good"), top_k("bad", k=9), top_k("later")]
-        stream = foreign.stream(requests, metadata=[("triton_grpc_error", "true")])
+async def test_a_header_makes_an_error_end_the_stream_in_its_turn():
+    async with local_server() as server, foreign_client(server) as foreign:
+        # grpc.aio replaces a stream's status with INTERNAL if a write comes after its end, so the end is held back.
+        with server.holding():
+            stream = foreign.stream(metadata=[("triton_grpc_error", "true")])
+            for request in (top_k("good"), top_k("bad", k=9), top_k("later")):
+                await stream.write(request)
         assert summary(await stream.read()) == ("good", "")
         assert await stream.code() is grpc.StatusCode.INVALID_ARGUMENT
         assert "k=9" in await stream.details()
