@@ -1,4 +1,5 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
 
 .PHONY: demo test lint stubs lock arm floors
@@ -21,7 +22,7 @@ stubs: .venv/installed
 	$(BIN)/uv pip install -q -p .venv-stubs -r requirements/stubs.txt
 	proto/generate.sh .venv-stubs/bin/python
 
-LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock"
+LOCK := $(BIN)/uv pip compile -q --upgrade --universal --python-version $(PYTHON_VERSION) --no-annotate --custom-compile-command "make lock"
 lock:
 	$(LOCK) pyproject.toml --all-extras --group dev -o requirements/dev.lock
 	$(LOCK) pyproject.toml --all-extras -c requirements/dev.lock -o requirements/runtime.lock
@@ -36,7 +37,7 @@ floors: .venv/installed
 # Checks that everything in the image has a wheel for Arm.
 arm: .venv/installed
 	$(BIN)/uv pip install -q -p .venv --dry-run --no-deps --only-binary :all: --target .venv-arm \
-		--python-platform aarch64-manylinux_2_36 --python-version 3.11 -r requirements/runtime.lock
+		--python-platform aarch64-manylinux_2_36 --python-version $(PYTHON_VERSION) -r requirements/runtime.lock
 
 .venv/installed: pyproject.toml requirements/dev.lock
 	$(PYTHON) -m venv .venv

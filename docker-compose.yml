@@ -64,7 +64,7 @@ services:
   envoy:
     <<: *confined
     profiles: [replicas]
-    image: envoyproxy/envoy:distroless-v1.39.3
+    image: envoyproxy/envoy:distroless-v1.40.2
     user: "10001:10001"
     command: [--config-path, /etc/envoy/envoy.yaml, --disable-hot-restart]
     ports: ["127.0.0.1:8510:8500"]

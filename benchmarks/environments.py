@@ -15,8 +15,8 @@ RELEASE = "10877f6"
 """The commit that the before-and-after rows compare with."""
 NODE_EXAMPLE = ROOT / "examples" / "node"
 _WITH_BATCHLOOM = ("harness", "kernels", "models")
-# uv ignores pip's configuration, which is where a machine says which build of PyTorch to take.
-_WITH_PYTORCH = ("kernels", "models", "infinity")
+OLDER_PYTHONS = {"triton": "3.12", "mlserver": "3.12"}
+"""The newest that these peers run on. uv finds it on the PATH, or downloads it."""
 
 
 def python(name: str) -> Path:
@@ -26,6 +26,13 @@ def python(name: str) -> Path:
 def _with_includes(requirements: Path) -> str:
     return re.sub(
         r"(?m)^-r (\S+)", lambda line: _with_includes(requirements.parent / line[1]), requirements.read_text()
+    )
+
+
+def _new_environment(name: str) -> None:
+    version = OLDER_PYTHONS.get(name, sys.executable)
+    subprocess.run(
+        [sys.executable, "-m", "uv", "venv", "-q", "--clear", "--no-project", "-p", version, WORK / name], check=True
     )
 
 
@@ -43,7 +50,7 @@ def _install_release() -> None:
     if stamp.exists() and stamp.read_bytes() == RELEASE.encode() + versions:
         return
     print(f"installing commit {RELEASE} in {stamp.parent}", flush=True)
-    subprocess.run([sys.executable, "-m", "venv", "--clear", stamp.parent], check=True)
+    _new_environment("release")
     with tempfile.TemporaryDirectory() as scratch:
         source, constraints = Path(scratch, "batchloom.tar.gz"), Path(scratch, "versions.txt")
         subprocess.run(["git", "archive", "--prefix=batchloom/", "-o", source, RELEASE], cwd=ROOT, check=True)
@@ -78,9 +85,6 @@ def install(name: str) -> None:
     packages: list[str | Path] = ["-r", requirements]
     if name in _WITH_BATCHLOOM:
         packages += ["-e", ROOT]
-    subprocess.run([sys.executable, "-m", "venv", WORK / name], check=True)
-    if name in _WITH_PYTORCH:
-        subprocess.run([python(name), "-m", "pip", "install", "-q", *packages], check=True)
-    else:
-        _uv_install(name, *packages)
+    _new_environment(name)
+    _uv_install(name, *packages)
     stamp.write_text(wanted)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import sysconfig
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,7 +121,7 @@ class Triton(Peer):
     name = "Triton"
 
     def prepare(self, place: Place) -> Launch:
-        version, op = sysconfig.get_python_version(), workload(self.work).op
+        version, op = environments.OLDER_PYTHONS["triton"], workload(self.work).op
         packages = environments.WORK / "triton" / "lib" / f"python{version}" / "site-packages"
         triton = packages / "pytriton" / "tritonserver"
         model = place.directory / "models" / op
@@ -147,7 +146,7 @@ class Triton(Peer):
         command += [f"--http-port={place.second_port}"]
         command += [f"--backend-config=python,shm-default-byte-size={32 * 2**20}", "--exit-timeout-secs=1"]
         command += [f"--backend-config=python,shm-region-prefix-name={place.directory.name}-"]
-        libraries = f"{sys.base_prefix}/lib:{packages}/nvidia_pytriton.libs"
+        libraries = f"{environments.python('triton').resolve().parent.parent}/lib:{packages}/nvidia_pytriton.libs"
         return self._launch(
             command, LD_LIBRARY_PATH=libraries, PATH=f"{environments.python('triton').parent}:/usr/bin:/bin"
         )

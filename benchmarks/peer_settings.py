@@ -1,19 +1,17 @@
 """Each peer's best settings for a workload: those with which h2load gets the most. They are found once in a run."""
 
 import dataclasses
-from typing import TypeVar
 
 import h2load
 from bench import Bench, Entry
 from launchers import MLServer, Mosec, Peer, Triton
 
-P = TypeVar("P", bound=Peer)
 # (max_batch_size, delay_micros, instances). With half of the requests in a batch, one fills while the other runs.
 _TRITON = ((64, 2000, 1), (64, 0, 1), (32, 2000, 1), (64, 0, 2), (8, 0, 1))
 _MOSEC = ((32, 1000, 2), (64, 1000, 1), (8, 1000, 1))
 
 
-def _candidates(kind: type[P], work: str) -> list[P]:
+def _candidates[P: Peer](kind: type[P], work: str) -> list[P]:
     if kind is MLServer:  # With 64 large requests in a batch, it answers none within a round.
         return [kind(work, 1, tuned=True), kind(work, 8 if work == "large" else 64, 2000, tuned=True)]
     return [*(kind(work, *each, tuned=True) for each in (_TRITON if kind is Triton else _MOSEC)), kind(work)]
@@ -23,7 +21,7 @@ def from_h2load(peer: Peer) -> Entry:
     return Entry(peer, h2load.BARE_HTTP if isinstance(peer, Mosec) else h2load.MODEL_INFER)
 
 
-async def fastest(bench: Bench, kind: type[P], work: str) -> P:
+async def fastest[P: Peer](bench: Bench, kind: type[P], work: str) -> P:
     found, key = bench.results.peer_settings, f"{kind.name}/{work}"
     if key not in found:
         candidates = _candidates(kind, work)

@@ -31,7 +31,8 @@ def http_status(address, path):
         with urllib.request.urlopen(f"http://{address}{path}", timeout=20) as response:
             return response.status
     except urllib.error.HTTPError as error:
-        return error.code
+        with error:
+            return error.code
 
 
 async def test_readiness_waits_for_warm_up_and_ends_with_the_drain(launch, tmp_path):

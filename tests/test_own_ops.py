@@ -232,3 +232,9 @@ async def test_strings_count_against_the_byte_budget():
                 await server.client.call("shout", {"text": ["a" * 6000]})
         await admitted
         assert server.is_at_rest()
+
+
+async def test_an_annotation_may_name_what_only_a_type_checker_imports(tmp_path):
+    (tmp_path / "annotated.py").write_text("def same(x: NDArray) -> Outputs:\n    return {'y': x}\n")
+    async with local_server(op=[f"same=annotated:same,directory={tmp_path}"]) as server:
+        assert (await server.client.call("same", {"x": [7]})).outputs["y"].tolist() == [7]

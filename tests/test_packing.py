@@ -144,7 +144,7 @@ async def test_a_damaged_message_fares_as_it_does_when_parsed_whole(server, monk
             return outcome
         try:
             outputs, echo, _ = protocol.read(outcome)
-        except (KeyError, ValueError, IndexError):  # It was answered, but rode in no batch or left the index out.
+        except KeyError, ValueError, IndexError:  # It was answered, but rode in no batch or left the index out.
             return None
         # As text, since the parser makes a signalling NaN in a list quiet.
         return echo, {name: (x.dtype, x.shape, repr(x.tolist())) for name, x in outputs.items()}

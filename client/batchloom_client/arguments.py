@@ -53,7 +53,7 @@ def as_deadline(timeout: float) -> int | None:
             return time.monotonic_ns() + int(timeout * 1e9)
         if timeout <= 0:
             raise expired(f"timeout={timeout} has already passed")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise invalid(f"timeout={quoted(timeout)} must be a number of seconds, or None")
 
@@ -70,7 +70,7 @@ def as_rows(value: Any, field: str) -> Array | Ragged:
     rows = [canonical(row, f"{field}[{position}]") for position, row in enumerate(value) if len(row)]
     try:
         values = np.concatenate(rows)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         kinds = sorted({f"{row.dtype} {['*', *row.shape[1:]]}" for row in rows})
         raise invalid(f"{field} has rows of {quoted(kinds)}; only their first dimension may differ") from None
     return Ragged(canonical(values, field), np.fromiter(map(len, value), np.int64))

@@ -1,5 +1,6 @@
 """The asyncio client."""
 
+import asyncio
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from batchloom_client.arguments import Priority, as_int64, as_names, as_priority
 from batchloom_client.channel import Tls
 from batchloom_client.connection import Connections, Options, check_fits_wire
 from batchloom_client.forms import form_of
-from batchloom_client.on_loop import LoopConnections
+from batchloom_client.on_loop import LoopConnection
 from batchloom_client.results import BatchResult, CallResult, SegmentMaxResult, TopKResult, only, shared_of
 from batchloom_proto import tensors
 from batchloom_proto.errors import invalid
@@ -64,7 +65,7 @@ class AsyncClient:
 
     @staticmethod
     def _connect(options: Options) -> Connections:
-        return LoopConnections(options)
+        return Connections(options, asyncio.get_running_loop, LoopConnection)
 
     async def __aenter__(self) -> Self:
         return self

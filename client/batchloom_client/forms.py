@@ -21,7 +21,7 @@ Encoded = tuple[int, Sequence[bytes | Array]]
 
 _CONTENT = pb.Tensor.CONTENT_FIELD_NUMBER
 _MAX_FORMS = 4096
-_forms: dict[tuple[Any, ...], "Form"] = {}
+_forms: dict[tuple[Any, ...], Form] = {}
 
 
 class Kind(NamedTuple):
@@ -86,7 +86,7 @@ def form_of(*key: Any) -> Form:
     """The form for the arguments of `_new_form`, which are flat because this is looked up for every request."""
     try:
         return _forms[key]
-    except (KeyError, TypeError):  # What cannot be hashed is no valid argument either, and is refused by name.
+    except KeyError, TypeError:  # What cannot be hashed is no valid argument either, and is refused by name.
         form = _new_form(*key)
     if len(_forms) >= _MAX_FORMS:
         _forms.clear()

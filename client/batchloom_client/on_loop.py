@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any
@@ -13,7 +12,7 @@ import grpc
 
 from batchloom_client import forks
 from batchloom_client.channel import Metadata, from_rpc_error, open_channel
-from batchloom_client.connection import Connection, Connections, Options
+from batchloom_client.connection import Connection, Options
 from batchloom_client.link import PATH, Link
 from batchloom_proto import errors
 from batchloom_proto.deadlines import Deadlines
@@ -120,7 +119,7 @@ class LoopConnection(Connection):
         with contextlib.suppress(StopIteration):
             self._lifetime.asend(None).send(None)
 
-    async def _until_closed(self) -> AsyncGenerator[None, None]:
+    async def _until_closed(self) -> AsyncGenerator[None]:
         try:
             yield
         finally:
@@ -196,21 +195,3 @@ def _settle(values: Iterable[tuple[asyncio.Future[Any], Any]]) -> None:
     for future, value in values:
         if not future.done():
             future.set_result(value)
-
-
-class LoopConnections(Connections):
-    """Asking for the running loop is a system call before Python 3.12, so the answer is kept for one turn of it."""
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options, asyncio.get_running_loop, LoopConnection)
-        self._recent: tuple[int, asyncio.AbstractEventLoop, Connection] | None = None
-
-    def here(self) -> Connection:
-        if recent := self._recent:
-            thread, loop, connection = recent
-            if thread == threading.get_ident() and loop.is_running() and loop in self._by_place:
-                return connection
-        loop, connection = asyncio.get_running_loop(), super().here()
-        self._recent = threading.get_ident(), loop, connection
-        loop.call_soon(setattr, self, "_recent", None)
-        return connection

@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self
 
 from batchloom_client.async_client import AsyncClient
 from batchloom_client.connection import Connections, Options
 from batchloom_client.on_threads import ThreadConnection
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class _NeverSuspending(AsyncClient):
@@ -18,11 +15,11 @@ class _NeverSuspending(AsyncClient):
         return Connections(options, lambda: None, ThreadConnection)
 
 
-def _blocking(
+def _blocking[**P, R](
     method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["Client", P], R]:
+) -> Callable[Concatenate[Client, P], R]:
     @functools.wraps(method)
-    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             method(self._client, *args, **kwargs).send(None)
         except StopIteration as finished:
@@ -33,8 +30,8 @@ def _blocking(
     return call
 
 
-def _constructor(make: Callable[P, AsyncClient]) -> Callable[Concatenate["Client", P], None]:
-    def __init__(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> None:
+def _constructor[**P](make: Callable[P, AsyncClient]) -> Callable[Concatenate[Client, P], None]:
+    def __init__(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> None:
         self._client = make(*args, **kwargs)
 
     return functools.wraps(AsyncClient.__init__)(__init__)

@@ -2,12 +2,9 @@
 
 import heapq
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Deadlines(Generic[T]):
+class Deadlines[T]:
     """Times, in nanoseconds, for the entries of `live`. Taking an entry out of `live` cancels its deadlines."""
 
     def __init__(self, live: Mapping[int, T]) -> None:

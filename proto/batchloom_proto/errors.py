@@ -30,7 +30,7 @@ class BatchloomError(Exception):
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
 
-    def copy(self) -> "BatchloomError":
+    def copy(self) -> BatchloomError:
         """An error shared by many requests is copied for each raise, since raising adds a traceback to it."""
         return BatchloomError(self.code, self.message, self.pushback_ms)
 

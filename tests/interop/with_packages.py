@@ -72,7 +72,7 @@ def test_the_client_alone_is_small_and_calls_a_server(source, tmp_path, server):
 
 
 def test_the_client_needs_nothing_that_lacks_a_windows_wheel(tmp_path):
-    flags = ["--only-binary", ":all:", "--python-platform", "windows", "--python-version", "3.11"]
+    flags = ["--only-binary", ":all:", "--python-platform", "windows", "-p", sys.executable]
     assert "grpcio==" in run(UV, "pip", "compile", *flags, ROOT / "client/pyproject.toml", cwd=tmp_path)
 
 

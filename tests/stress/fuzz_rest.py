@@ -124,7 +124,7 @@ class Target(logging.Handler):
         if rng.random() < 0.8:
             try:
                 request = json.loads(text)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 return atheris.Mutate(data, max_size)
             for _ in range(rng.randint(1, 3)):
                 request = _mutated(request, rng)

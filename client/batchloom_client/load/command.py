@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import click
 import msgspec
@@ -26,19 +26,19 @@ _THRESHOLDS = ("min_throughput", "max_p50_ms", "max_p99_ms", "max_error_rate")
 _BATCH_ATTRIBUTES = ("max_batch_size", "batch_timeout_micros")
 _REST = ("rest", "rest-json")
 _COUNT = click.IntRange(1)
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., None])
+
+type _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
-def _flag(name: str, kind: Any, metavar: str | None, meaning: str, **more: Any) -> Callable[[F], F]:
+def _flag(name: str, kind: Any, metavar: str | None, meaning: str, **more: Any) -> _Decorator:
     return click.option(name, type=kind, metavar=metavar, help=meaning, show_default="default" in more, **more)
 
 
-def _mixed(name: str, kind: Any, metavar: str, meaning: str) -> Callable[[F], F]:
+def _mixed(name: str, kind: Any, metavar: str, meaning: str) -> _Decorator:
     return _flag(name, kind, metavar, f"{meaning} Repeat it for a mix.", multiple=True)
 
 
-def _once(name: str, kind: Any, metavar: str | None, meaning: str, default: str = "") -> Callable[[F], F]:
+def _once(name: str, kind: Any, metavar: str | None, meaning: str, default: str = "") -> _Decorator:
     """A flag that someone might repeat in the hope of a mix, which it cannot make."""
 
     def only(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> str:
@@ -49,7 +49,7 @@ def _once(name: str, kind: Any, metavar: str | None, meaning: str, default: str 
     return _flag(name, kind, metavar, meaning + f" Default: {default}." * bool(default), multiple=True, callback=only)
 
 
-def _steps(name: str, kind: Any, metavar: str, meaning: str) -> Callable[[F], F]:
+def _steps(name: str, kind: Any, metavar: str, meaning: str) -> _Decorator:
     def joined(context: click.Context, parameter: click.Parameter, lists: Sequence[list[float]]) -> list[float]:
         return list(itertools.chain(*lists))
 
@@ -172,7 +172,7 @@ def _workloads(flags: dict[str, Any]) -> list[Workload]:
     return [Workload(op, pool.requests, k) for pool in pools for k in ks]
 
 
-def _side_by_side(flag: str, named: Sequence[tuple[str, T]]) -> list[dict[str, T]]:
+def _side_by_side[T](flag: str, named: Sequence[tuple[str, T]]) -> list[dict[str, T]]:
     """The first value of each name, then the second, and so on. A name with one value has it every time."""
     values = {name: [value for own, value in named if own == name] for name, _ in named}
     count = max(map(len, values.values()))

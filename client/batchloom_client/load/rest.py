@@ -147,7 +147,7 @@ class RestDriver(Driver):
             header = json.loads(body[:length])
             parameters = header.get("parameters") or {}
             return RestReply(header, body, length, receipts_in(parameters, parameters.get))
-        except (ValueError, AttributeError):
+        except ValueError, AttributeError:
             raise BatchloomError(StatusCode.UNKNOWN, f"the reply is not KServe v2's: {quoted(body)}") from None
 
     def outputs(self, reply: RestReply) -> Outputs:

@@ -84,7 +84,7 @@ class _Stream:
                     del self._pending[id]
                 else:  # Encoded messages merge when they are joined.
                     await self._call.write(raw + pb.ModelInferRequest(id=id).SerializeToString())
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        except grpc.aio.AioRpcError, asyncio.InvalidStateError:
             pass  # The stream has ended, and the reader is told why.
 
     async def _read(self) -> None:
@@ -95,7 +95,7 @@ class _Stream:
                 self._receive(pb.ModelStreamInferResponse.FromString(raw))
         except grpc.aio.AioRpcError as error:
             end = from_rpc_error(error)
-        except (DecodeError, KeyError):
+        except DecodeError, KeyError:
             end = BatchloomError(StatusCode.UNIMPLEMENTED, "the stream's replies are not Triton's; use --unary")
         finally:
             writer.cancel()

@@ -53,7 +53,7 @@ def dtype_of(datatype: str, field: str) -> DType:
     return DTYPES[datatype]
 
 
-def layout(tensor: "Tensor") -> tuple[DType, Shape]:
+def layout(tensor: Tensor) -> tuple[DType, Shape]:
     """A tensor's dtype and shape, without touching its elements."""
     field, shape = quoted(tensor.name), tuple(tensor.shape[:])
     dtype = dtype_of(tensor.datatype, field)
@@ -82,7 +82,7 @@ def to_raw(array: Array) -> bytes:
     return array.tobytes()
 
 
-def from_list(tensor: "Tensor") -> Array:
+def from_list(tensor: Tensor) -> Array:
     """A tensor whose elements are in its `contents`."""
     (dtype, shape), field = layout(tensor), quoted(tensor.name)
     used = [descriptor.name for descriptor, _ in tensor.contents.ListFields()]
@@ -103,18 +103,18 @@ def fits_list(array: Array) -> bool:
     return _DATATYPES.get(array.dtype) in _LISTS and array.size <= MAX_VARINTS
 
 
-def describe(tensor: "Tensor", name: str, dtype: DType, shape: Shape) -> None:
+def describe(tensor: Tensor, name: str, dtype: DType, shape: Shape) -> None:
     tensor.name, tensor.datatype = name, datatype(dtype, quoted(name))
     tensor.shape.extend(shape)
 
 
-def to_list(tensor: "Tensor", name: str, array: Array) -> None:
+def to_list(tensor: Tensor, name: str, array: Array) -> None:
     """Fill an empty `tensor` from an array for which `fits_list` holds."""
     describe(tensor, name, array.dtype, array.shape)
     tensors.fill_list(tensor.contents, _LISTS[tensor.datatype][0], array.ravel())
 
 
-def check_raw_count(described: Sequence["Tensor"], count: int) -> None:
+def check_raw_count(described: Sequence[Tensor], count: int) -> None:
     """Raw contents serve every tensor of a message, or none."""
     if count != len(described):
         raise invalid(f"there are {count} raw contents for {len(described)} tensors; give one each or none")

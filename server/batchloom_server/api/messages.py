@@ -9,7 +9,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -21,8 +21,6 @@ from batchloom_proto.wire import field_header
 Holes = Mapping[int, "Holes | None"]
 """By field number: None for a field that may be lifted, or the holes of the message that it holds."""
 Piece = bytes | Array
-M = TypeVar("M", bound=Message)
-T = TypeVar("T")
 
 # A token is text, and a whole number of floats or doubles. A caller who cannot guess it cannot forge one.
 _SECRET = secrets.token_hex(10).encode()
@@ -31,7 +29,7 @@ _MAX_FIELDS = 2048  # Walking is slow in Python, so whatever lies beyond these i
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def parse(kind: type[M], raw: bytes) -> M:
+def parse[M: Message](kind: type[M], raw: bytes) -> M:
     try:
         return kind.FromString(raw)
     except DecodeError:
@@ -110,7 +108,7 @@ class Lifted:
         return np.ndarray(shape, dtype, view)
 
 
-def read_in_place(
+def read_in_place[M: Message, T](
     kind: type[M], raw: bytes, holes: Holes, least: int, read: Callable[[M, Lifted], T]
 ) -> tuple[T, Lifted]:
     """What `read` makes of a message. It must have no effects, for anything unusual is read again as it came."""
@@ -121,7 +119,7 @@ def read_in_place(
             result = read(kind.FromString(skeleton), lifted)
             if not lifted.unclaimed:
                 return result, lifted
-        except (DecodeError, BatchloomError):
+        except DecodeError, BatchloomError:
             pass
     lifted = Lifted()
     return read(parse(kind, raw), lifted), lifted

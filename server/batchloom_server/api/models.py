@@ -8,7 +8,7 @@ from grpc import StatusCode
 from batchloom_proto.errors import BatchloomError, invalid, quoted, unavailable
 from batchloom_proto.tensors import DType, Shape, dtype_name
 from batchloom_server.api.calls import Call, Methods, Unary
-from batchloom_server.api.messages import M, parse
+from batchloom_server.api.messages import parse
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.requests import Answer
 from batchloom_server.ops.base import Input, Op, Outputs, dense
@@ -58,7 +58,7 @@ def chosen_outputs(answer: Answer) -> Outputs:
     return {name: answer.outputs[name] for name in wanted} if wanted else answer.outputs
 
 
-def answering(kind: type[M], answer: Callable[[M], Message]) -> Unary:
+def answering[M: Message](kind: type[M], answer: Callable[[M], Message]) -> Unary:
     """A handler of small requests that never waits."""
 
     def handle(calls: Sequence[Call]) -> None:

@@ -12,7 +12,7 @@ _LINGER_SECONDS = 1.0
 class RequestSession:
     """Ends its stream only when every request that it has taken is answered."""
 
-    def __init__(self, stream: Stream, sessions: set["RequestSession"]) -> None:
+    def __init__(self, stream: Stream, sessions: set[RequestSession]) -> None:
         self.stream = stream
         self._sessions = sessions
         self._is_ending = False

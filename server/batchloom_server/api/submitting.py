@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from batchloom_proto.errors import BatchloomError
 from batchloom_server.api.calls import Call
@@ -12,8 +12,6 @@ from batchloom_server.engine.core import Engine
 from batchloom_server.engine.execution import as_status
 from batchloom_server.engine.requests import Answer, Ask, Pack
 from batchloom_server.ops.base import Input
-
-C = TypeVar("C", bound=Call | Exchange)
 
 _WATCH_SECONDS = 0.01
 
@@ -54,7 +52,7 @@ class Watcher:
             watch()
 
 
-class Submitter(Generic[C]):
+class Submitter[C: Call | Exchange]:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._watcher = Watcher()

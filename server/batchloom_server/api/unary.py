@@ -8,13 +8,13 @@ import abc
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic
 
 import numpy as np
+from google.protobuf.message import Message
 
 from batchloom_proto.tensors import DType, Shape
 from batchloom_server.api.calls import Call
-from batchloom_server.api.messages import Holes, Lifted, M, read_in_place
+from batchloom_server.api.messages import Holes, Lifted, read_in_place
 from batchloom_server.api.submitting import Reading, Submitter
 from batchloom_server.engine.core import Engine
 from batchloom_server.engine.execution import as_status
@@ -46,7 +46,7 @@ class _Layout:
     stencils: dict[object, _Stencil] = field(default_factory=dict)
 
 
-class UnaryAdapter(Submitter[Call], abc.ABC, Generic[M]):
+class UnaryAdapter[M: Message](Submitter[Call], abc.ABC):
     kind: type[M]
     holes: Holes
 

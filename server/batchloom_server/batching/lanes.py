@@ -8,27 +8,26 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic
 
 from batchloom_server.batching.costs import Costs
-from batchloom_server.batching.queues import Departure, Queue, Reason, T
+from batchloom_server.batching.queues import Departure, Item, Queue, Reason
 
 
-class Line(OrderedDict[T, int]):
+class Line[T: Item](OrderedDict[T, int]):
     """One caller's items, oldest first, each with how many of its rows have left."""
 
     __slots__ = ("caller", "lane")
     caller: Hashable
-    lane: "Lane[T]"
+    lane: Lane[T]
 
 
 @dataclass(slots=True, eq=False)
-class Backlog(Generic[T]):
+class Backlog[T: Item]:
     queue: Queue
     low: bool
-    lanes: dict[Hashable, "Lane[T]"] = field(default_factory=dict)
-    ready: OrderedDict["Lane[T]", None] = field(default_factory=OrderedDict)
-    turns: OrderedDict[Hashable, OrderedDict["Lane[T]", Line[T]]] = field(default_factory=OrderedDict)
+    lanes: dict[Hashable, Lane[T]] = field(default_factory=dict)
+    ready: OrderedDict[Lane[T], None] = field(default_factory=OrderedDict)
+    turns: OrderedDict[Hashable, OrderedDict[Lane[T], Line[T]]] = field(default_factory=OrderedDict)
     """Each caller's lines, with the caller whose turn it is first."""
     rows: int = 0
     newest: tuple[int, int | None] = (0, None)
@@ -73,7 +72,7 @@ class Places:
 
 
 @dataclass(slots=True, eq=False)
-class Lane(Generic[T]):
+class Lane[T: Item]:
     backlog: Backlog[T]
     signature: Hashable
     costs: Costs

@@ -3,7 +3,7 @@
 from batchloom_server.batching.costs import Costs
 from batchloom_server.batching.curve import rung_of
 from batchloom_server.batching.lanes import Backlog
-from batchloom_server.batching.queues import Departure, Item, Queue, T
+from batchloom_server.batching.queues import Departure, Item, Queue
 
 _MIN_MARGIN = 2_000_000
 _MAX_MARGIN = 250_000_000
@@ -39,14 +39,14 @@ def _budget(item: Item, now: int) -> float:
     return (item.deadline - now - margin) / _SAFETY
 
 
-def _time_for(batch: Departure[T], item: Item, rows: int) -> float:
+def _time_for[T: Item](batch: Departure[T], item: Item, rows: int) -> float:
     """What `rows` of an item that takes several batches will cost, or 0 if that size has not been measured."""
     size, length = min(batch.target_size or item.limit, rows), item.length if batch.queue.self_sizing else 0
     rung = batch.costs.rungs.get(rung_of(size))
     return batch.costs.predict(size, length, size * length) * rows / size if rung and rung.measured > 1 else 0.0
 
 
-def keeps_its_turn(batch: Departure[T], callers: int, now: int) -> bool:
+def keeps_its_turn[T: Item](batch: Departure[T], callers: int, now: int) -> bool:
     """Whether the batch's first item has a few rows left, which taking turns with the other callers would make late."""
     item = batch.items[0]
     rows = item.rows - batch.starts[0] - batch.sizes[0]
@@ -55,7 +55,7 @@ def keeps_its_turn(batch: Departure[T], callers: int, now: int) -> bool:
     return callers * _time_for(batch, item, rows) > _budget(item, now)
 
 
-def shape(batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
+def shape[T: Item](batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
     """Cut `batch` to what its members can wait for, or return items to give up on, after which it is chosen anew."""
     queue, costs, items = batch.queue, batch.costs, batch.items
     soonest = min([item.deadline for item in items if item.deadline is not None], default=_NEVER)
@@ -102,7 +102,7 @@ def shape(batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
     return []
 
 
-def _affordable(batch: Departure[T], budgets: list[float], by_urgency: list[int]) -> tuple[list[int], float]:
+def _affordable[T: Item](batch: Departure[T], budgets: list[float], by_urgency: list[int]) -> tuple[list[int], float]:
     """The first item and as many others as can go with it, the most urgent first, and what a row then costs."""
     lengths = [item.length if batch.queue.self_sizing else 0 for item in batch.items]
     rows, longest, total = batch.sizes[0], lengths[0], batch.sizes[0] * lengths[0]

@@ -5,7 +5,7 @@ import enum
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from batchloom_server.batching.costs import Costs
 from batchloom_server.batching.returns import Returns
@@ -98,11 +98,8 @@ class Item(Protocol):
     """The scheduler's own record of where it waits; None when it does not."""
 
 
-T = TypeVar("T", bound=Item)
-
-
 @dataclass(slots=True)
-class Departure(Generic[T]):
+class Departure[T: Item]:
     """A batch on its way to a worker. Item i gives `sizes[i]` rows, from its row `starts[i]`."""
 
     queue: Queue

@@ -8,12 +8,11 @@ looks at more of a backlog than a few batches' worth.
 import bisect
 import itertools
 from collections.abc import Hashable
-from typing import Generic
 
 from batchloom_proto.deadlines import Deadlines
 from batchloom_server.batching import lateness, sizing
 from batchloom_server.batching.lanes import Backlog, Lane, Line, Places
-from batchloom_server.batching.queues import Departure, Item, Queue, Reason, Refusal, Slots, T
+from batchloom_server.batching.queues import Departure, Item, Queue, Reason, Refusal, Slots
 
 __all__ = ["Departure", "Item", "Queue", "Reason", "Refusal", "Scheduler", "Slots"]
 
@@ -29,7 +28,7 @@ def _batch_down(allowed: tuple[int, ...], sizes: list[int]) -> int:
     return ends.index(allowed[smaller]) + 1 if smaller >= 0 and allowed[smaller] in ends else len(sizes)
 
 
-def _low_priority_rows(lane: Lane[T], limit: int, now: int) -> int:
+def _low_priority_rows[T: Item](lane: Lane[T], limit: int, now: int) -> int:
     """A batch cannot be interrupted. So while urgent requests are about, a low-priority batch that takes the last
     free worker is kept as short as theirs are, which bounds how long the next of them waits."""
     queue, row_cost = lane.backlog.queue, lane.costs.row_cost
@@ -42,7 +41,7 @@ def _low_priority_rows(lane: Lane[T], limit: int, now: int) -> int:
     return min(queue.padded(min(max(int(max(cost, _SHORTEST_LOW_BATCH) / row_cost), 1), limit)), limit)
 
 
-class Scheduler(Generic[T]):
+class Scheduler[T: Item]:
     def __init__(self) -> None:
         # By priority (high, low) and then by queue. Each dict is in turn order.
         self._backlogs: tuple[dict[Queue, Backlog[T]], ...] = ({}, {})

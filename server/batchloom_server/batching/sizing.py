@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchloom_server.batching.costs import Costs
 from batchloom_server.batching.curve import SIZES, Curve, rung_of
 from batchloom_server.batching.lanes import Lane
-from batchloom_server.batching.queues import Departure, Reason, T
+from batchloom_server.batching.queues import Departure, Item, Reason
 
 _FIRST_SIZE = 8
 _TOLERANCE = 0.01  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
@@ -111,7 +111,7 @@ def _pick(options: _Options, costs: Costs) -> int:
     return trial
 
 
-def _ceiling(lane: Lane[T], curve: Curve, first: T, coming: int = 0) -> int:
+def _ceiling[T: Item](lane: Lane[T], curve: Curve, first: T, coming: int = 0) -> int:
     """The largest size to consider: not far past what has been measured, and not so large as to idle other workers."""
     queue = lane.backlog.queue
     most = min(first.limit, max(2 * SIZES[max(lane.costs.rungs)], _FIRST_SIZE))
@@ -124,7 +124,7 @@ def _ceiling(lane: Lane[T], curve: Curve, first: T, coming: int = 0) -> int:
     return most
 
 
-def choose(lane: Lane[T], most: int) -> Departure[T]:
+def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
     """A batch of at most `most` rows, unless its first item is larger and cannot be split."""
     first, curve, queue = lane.first(), lane.costs.curve(), lane.backlog.queue
     if curve is None:
@@ -164,7 +164,7 @@ def choose(lane: Lane[T], most: int) -> Departure[T]:
     return batch
 
 
-def _in_turn(lane: Lane[T], size: int) -> list[tuple[T, int]]:
+def _in_turn[T: Item](lane: Lane[T], size: int) -> list[tuple[T, int]]:
     """The next `size` rows, as items and how many rows each gives."""
     offers: list[tuple[T, int]] = []
     for item in lane.in_turn(size):
@@ -176,7 +176,7 @@ def _in_turn(lane: Lane[T], size: int) -> list[tuple[T, int]]:
     return offers
 
 
-def _by_length(lane: Lane[T], curve: Curve, items: list[T], most: int) -> tuple[int, list[tuple[T, int]]]:
+def _by_length[T: Item](lane: Lane[T], curve: Curve, items: list[T], most: int) -> tuple[int, list[tuple[T, int]]]:
     """The best size for `items[0]` to go in, and its companions in turn order."""
     lengths = np.array([item.length for item in items])
     # The sort is stable, so among rows of one length those whose turn is sooner come first.
@@ -191,7 +191,7 @@ def _by_length(lane: Lane[T], curve: Curve, items: list[T], most: int) -> tuple[
     return size, [(item, rows) for item, rows in zip(items, given) if rows]
 
 
-def is_worth_a_pause(lane: Lane[T], now: int) -> bool:
+def is_worth_a_pause[T: Item](lane: Lane[T], now: int) -> bool:
     """Whether to wait for callers that were just answered and are about to come back."""
     returns, curve, first = lane.backlog.queue.returns, lane.costs.curve(), lane.first()
     coming, waiting = returns.expected(now), lane.backlog.rows

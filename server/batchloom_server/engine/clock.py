@@ -11,7 +11,7 @@ from typing import Protocol
 class Clock(Protocol):
     def now(self) -> int: ...
 
-    def schedule(self, alarm: "Alarm") -> None:
+    def schedule(self, alarm: Alarm) -> None:
         """Call `alarm.ring` on the event loop, no earlier than `alarm.when`."""
 
     def close(self) -> None: ...

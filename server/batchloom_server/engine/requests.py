@@ -141,7 +141,7 @@ class Answer:
         shape = output.shape
         return shape if self.count == 1 else (shape[0] // self.count, *shape[1:])
 
-    def part(self, start: int, stop: int) -> "Answer":
+    def part(self, start: int, stop: int) -> Answer:
         """The answer to some of these requests."""
         if stop - start == self.count:
             return self
@@ -153,5 +153,5 @@ class Answer:
         rides = [(run, low + start * (high - low), high + start * (high - low)) for run, low, high in self.rides]
         return Answer(self.pack, self.first + start, stop - start, self.error, outputs, self.ids[start:stop], rides)
 
-    def each(self) -> Iterator["Answer"]:
+    def each(self) -> Iterator[Answer]:
         return (self.part(position, position + 1) for position in range(self.count))

@@ -28,7 +28,7 @@ class Station:
     last_ended: int = 0
 
     @classmethod
-    def create(cls, name: str, batching: Batching, pool: Pool, share: Slots | None = None) -> "Station":
+    def create(cls, name: str, batching: Batching, pool: Pool, share: Slots | None = None) -> Station:
         """`share` limits how many of the workers the queue may have at once."""
         traits = pool.op.traits
         queue = Queue(

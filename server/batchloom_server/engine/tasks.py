@@ -68,7 +68,7 @@ class Piece:
     rows: int
 
     @property
-    def task(self) -> "Task":
+    def task(self) -> Task:
         raise NotImplementedError
 
     def hold(self, share: Share, limit: int) -> None:
@@ -120,7 +120,7 @@ class Task(Piece):
         self.done = False
 
     @property
-    def task(self) -> "Task":
+    def task(self) -> Task:
         return self
 
     @property

@@ -36,7 +36,7 @@ class Pool:
     The threads are daemons, unlike an executor's, so that a function that never returns cannot block the exit.
     """
 
-    def __init__(self, op: Op, count: int, changed: Callable[["Pool"], None]) -> None:
+    def __init__(self, op: Op, count: int, changed: Callable[[Pool], None]) -> None:
         """`changed` is called when a worker has become free, has loaded, or has failed to."""
         self.op = op
         self.count = count

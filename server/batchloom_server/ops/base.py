@@ -19,7 +19,7 @@ _MAX_NAME_LENGTH = 256
 class Elsewhere(RowReader, Protocol):
     """An input that lies in memory that its caller can still change."""
 
-    def reshape(self, shape: Shape, /) -> "Elsewhere": ...
+    def reshape(self, shape: Shape, /) -> Elsewhere: ...
 
     def copy(self) -> Array: ...
 
@@ -77,7 +77,7 @@ class Description:
 class Plan:
     """Everything that follows from a request's shapes and attributes. Requests that are alike share one."""
 
-    op: "Op"
+    op: Op
     rows: int
     row_specs: dict[str, Spec]
     """One row of each input, in the order in which the op wants the inputs."""

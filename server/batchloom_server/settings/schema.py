@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -195,10 +195,7 @@ def reloaded(old: Settings, new: Settings) -> Settings:
     return replace(old, **{name: getattr(new, name) for name in _RELOADABLE})
 
 
-B = TypeVar("B", bound=Batching)
-
-
-def inheriting(kind: type[B], parent: Batching, given: dict[str, Any]) -> B:
+def inheriting[B: Batching](kind: type[B], parent: Batching, given: dict[str, Any]) -> B:
     """`given`, with the batching settings that it leaves out taken from `parent`."""
     inherited = {name: getattr(parent, name) for name in Batching.__struct_fields__}
     inherited |= {"max_batch_size": None, "allowed_batch_sizes": ()}

@@ -9,7 +9,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -25,7 +25,6 @@ _SERVICE_LINK = re.compile(r"^\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCT
 _TABLES = ("queues", "ops")
 _RESERVED_OPS = ("top_k", "segment_max", "batch", "unbatch", "unbatch_grad", "unknown")
 _RESERVED_QUEUES = ("default", "none")  # Metric labels use these.
-B = TypeVar("B", bound=Batching)
 
 
 def plain_fields(kind: type[Batching]) -> dict[str, msgspec.structs.FieldInfo]:
@@ -137,7 +136,7 @@ def _tables(source: dict[str, Any], key: str, origin: str) -> dict[str, Any]:
     return dict(tables)
 
 
-def _section(kind: type[B], parent: Settings, key: str, name: str, table: Mapping[str, Any]) -> B:
+def _section[B: Batching](kind: type[B], parent: Settings, key: str, name: str, table: Mapping[str, Any]) -> B:
     try:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise SettingsError("a name has up to 100 letters, digits, '_', '.' and '-'")

@@ -41,7 +41,7 @@ class Traffic:
         """`method` becomes a label, so it must be a name of ours and never a caller's."""
         return self._latencies.setdefault(method, Latencies())
 
-    def collect(self) -> Iterator["Metric"]:
+    def collect(self) -> Iterator[Metric]:
         # A server without metrics does not pay for this import.
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 

@@ -53,7 +53,7 @@ class SharedRows:
         self._rows_each = shape[0] // len(offsets)
         self._row_bytes = dtype.itemsize * math.prod(shape[1:])
 
-    def reshape(self, shape: Shape, /) -> "SharedRows":
+    def reshape(self, shape: Shape, /) -> SharedRows:
         return SharedRows(self._region, self._field, self._offsets, self.dtype, shape)
 
     def read_into(self, out: Array, first_row: int) -> None:

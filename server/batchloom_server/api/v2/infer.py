@@ -104,7 +104,7 @@ class _Turn:
 
     __slots__ = ("gone", "message", "outcome", "session", "timeout")
 
-    def __init__(self, session: "_Session", message: bytes, timeout: int | None) -> None:
+    def __init__(self, session: _Session, message: bytes, timeout: int | None) -> None:
         self.session = session
         self.message = message
         self.timeout = timeout

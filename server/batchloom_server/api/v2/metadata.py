@@ -34,7 +34,7 @@ def _datatype(port: Port) -> str:
     return v2.datatype(port.dtype, port.name)
 
 
-def _config_type(port: Port) -> "pb.DataType.ValueType":
+def _config_type(port: Port) -> pb.DataType.ValueType:
     return pb.DataType.Value("TYPE_" + _datatype(port).replace("BYTES", "STRING"))
 
 

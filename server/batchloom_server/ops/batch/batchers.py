@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -30,12 +30,8 @@ class Usage(Protocol):
     last_ended: int
 
 
-Q = TypeVar("Q", bound=Usage)
-T = TypeVar("T")
-
-
 @dataclass(slots=True)
-class _Batcher(Generic[Q]):
+class _Batcher[Q: Usage]:
     batching: Batching
     share: Slots
     """Its `num_batch_threads`, as a limit on the server's workers. It starts no threads."""
@@ -47,7 +43,7 @@ class _Batcher(Generic[Q]):
         return None if any(each.waiting for each in queues) else max(self.used_at, *(q.last_ended for q in queues))
 
 
-class Batchers(Generic[Q]):
+class Batchers[Q: Usage]:
     """Holds at most `max_batchers` queues. A batcher goes when it has been idle a while, or when room is needed."""
 
     def __init__(self, settings: Settings, new_queue: Callable[[Batching, Slots], Q]) -> None:
@@ -61,7 +57,7 @@ class Batchers(Generic[Q]):
         batcher = self._batchers.get(scope)
         return (batcher.batching if batcher else self.settings).grad_timeout_micros
 
-    def enter(self, choice: BatcherChoice, queue_name: str, now: int, check: Callable[[Q], T]) -> T:
+    def enter[T](self, choice: BatcherChoice, queue_name: str, now: int, check: Callable[[Q], T]) -> T:
         """What `check` makes of the named queue. If it raises, the call was not valid, and has fixed no settings."""
         scope = choice.scope
         batcher = self._find(scope, dict(choice.attributes))

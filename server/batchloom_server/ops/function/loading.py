@@ -1,5 +1,6 @@
 """Loads a user's function and holds it to its contract, on the thread or in the process that will call it."""
 
+import annotationlib
 import asyncio
 import inspect
 import logging
@@ -83,7 +84,7 @@ def _declared_inputs(function: Any) -> list[Port]:
             shape = (-1, *(-1 if extent is None else int(extent) for extent in row_shape))
             ports.append(Port(name, STRING if dtype in ("string", bytes) else np.dtype(dtype), shape))
             CODES[ports[-1].dtype]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except AttributeError, KeyError, TypeError, ValueError:
         raise ContractError('has `inputs` that are not of the form {"x": ("float32", [4, None])}') from None
     return ports
 
@@ -91,7 +92,8 @@ def _declared_inputs(function: Any) -> list[Port]:
 def _describe(function: Any) -> Description:
     inputs = _declared_inputs(function)
     try:
-        parameters = inspect.signature(function).parameters.values()
+        # An annotation may name what only a type checker imports.
+        parameters = inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters.values()
     except ValueError:  # Compiled code need not have a signature.
         return Description(inputs)
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]

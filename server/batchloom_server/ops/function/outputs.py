@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from grpc import StatusCode
@@ -18,7 +17,6 @@ from batchloom_server.settings.schema import OpSettings
 
 _SCORES = "\0scores"  # Of a part of a request whose rows are ranked once all are back.
 _INDEX = np.dtype(np.int32)
-T = TypeVar("T", Port, Array)
 
 
 class Finisher:
@@ -49,7 +47,7 @@ class Finisher:
         shape = (-1,) if _is_one_a_row(shape, [port.shape for port in description.inputs]) else (*shape[:-1], -1)
         return replace(description, outputs=(Port("values", dtype, shape), Port("indices", _INDEX, shape)))
 
-    def check(self, outputs: Mapping[str, T]) -> None:
+    def check(self, outputs: Mapping[str, Port | Array]) -> None:
         for name in filter(None, (self._followed, *self._settings.unpad)):
             if name not in outputs:
                 raise ContractError(f"returned {quoted(list(outputs))}, without the output {quoted(name)}")

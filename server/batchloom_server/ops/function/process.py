@@ -80,7 +80,7 @@ class RemoteFunction(Model):
                 self.kill()
                 raise ProcessLost(f"ran past its time limit of {time_limit:g} s, so its process was replaced")
             reply = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self._ended.wait()
             raise ProcessDied(f"lost its process, which ended with status {self._keeper.returncode}") from None
         if isinstance(reply, FunctionError):

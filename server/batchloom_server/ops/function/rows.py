@@ -65,7 +65,7 @@ class Padded:
     """Both are None if the rows are equally long. `values` is then shaped as rows."""
 
     @classmethod
-    def of(cls, given: Array | Ragged, shape: Shape, fill: Any) -> "Padded":
+    def of(cls, given: Array | Ragged, shape: Shape, fill: Any) -> Padded:
         if isinstance(given, Ragged):
             return cls(given.dtype, shape, given.values, fill, given.lengths.cumsum() - given.lengths, given.lengths)
         return cls(given.dtype, shape, given, fill)

@@ -23,7 +23,7 @@ class Event(Protocol):
     tag: Done | None
     """None if nothing happened in time, or the queue has been closed."""
     success: bool
-    call: "Handle"
+    call: Handle
     call_details: Any
     invocation_metadata: Headers
     batch_operations: Any

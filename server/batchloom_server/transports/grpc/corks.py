@@ -44,7 +44,7 @@ class Corks:
         """gRPC may close a descriptor at any moment, so each is checked again before it is used."""
         try:
             borrowed = _borrow(self._descriptors[port])
-        except (KeyError, OSError):
+        except KeyError, OSError:
             return False
         with contextlib.suppress(OSError):
             if borrowed.getpeername()[1:2] == (port,):

@@ -50,7 +50,7 @@ class Outbox:
         self._corks = corks
         self._replies: list[tuple[UnaryCall, bytes | BatchloomError]] = []
 
-    def add(self, call: "UnaryCall", outcome: bytes | BatchloomError) -> None:
+    def add(self, call: UnaryCall, outcome: bytes | BatchloomError) -> None:
         if not self._replies:
             self._shared.pump.soon(self._send)
         self._replies.append((call, outcome))
@@ -91,7 +91,7 @@ class UnaryMethod:
         self._handle = method.handle
         self._ready: list[UnaryCall] = []
 
-    def add(self, call: "UnaryCall") -> None:
+    def add(self, call: UnaryCall) -> None:
         if not self._ready:
             self.shared.pump.soon(self._hand_over)
         self._ready.append(call)

@@ -3,15 +3,14 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-Pointer: TypeAlias = Any  # to signed integers of one width; pointer[i] reads and writes them
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Pointer = Any  # to signed integers of one width; pointer[i] reads and writes them
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 # Nothing here needs numba's rewrite passes, which take a tenth of the build.
@@ -22,12 +21,12 @@ free = types.ExternalFunction("free", types.void(types.CPointer(types.int8)))
 pread = types.ExternalFunction("pread", types.intp(types.intc, types.CPointer(types.int8), types.intp, types.int64))
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Makes a function callable from compiled code. It is compiled once for each combination of argument types."""
     return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `compiled`, for a function that must cost no call."""
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 

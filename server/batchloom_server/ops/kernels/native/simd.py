@@ -7,7 +7,7 @@ scalar, which stands for a vector full of it. A comparison gives a mask: a vecto
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from .machine import INT32, INT64, call_llvm, primitive
 
-Vector: TypeAlias = Any
+type Vector = Any
 
 
 class VectorType(types.Type):  # type: ignore[misc]
