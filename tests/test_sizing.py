@@ -124,6 +124,18 @@ def test_below_capacity_the_slowest_wait_no_longer_than_with_no_batching(curve):
     assert statistics.median(p99(None, seed) / p99(1, seed) for seed in range(3)) <= 1.05
 
 
+def test_a_small_gain_is_taken_under_pressure_and_left_when_there_is_time_to_spare():
+    def share_batched(load):
+        simulation = Simulation(lambda lengths: 1 + 7 * len(lengths), noise=0)
+        simulation.cold = lambda rows: 0
+        sizes = load(simulation).run(4).run(8).sizes()
+        return 1 - sizes.count(1) / len(sizes)
+
+    assert share_batched(lambda simulation: simulation.closed_loop(8)) > 0.9
+    assert share_batched(lambda simulation: simulation.open_loop(200)) > 0.9
+    assert share_batched(lambda simulation: simulation.open_loop(100)) < 0.1
+
+
 @pytest.mark.parametrize(
     ("curve", "size"), [("flat", None), ("linear", None), ("affine", None), ("longest row", None), ("affine", 64)]
 )

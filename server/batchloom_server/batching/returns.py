@@ -38,9 +38,13 @@ class Returns:
             self._reliability += _GAIN * (1 - self._reliability)
             self.turnaround += _GAIN * (now - self._answered_at - self.turnaround)
 
+    @property
+    def are_reliable(self) -> bool:
+        return self._reliability > _RELIABLE
+
     def expected(self, now: int) -> int:
         """How many rows are about to arrive."""
-        return self.awaited if now < self.until and self._reliability > _RELIABLE else 0
+        return self.awaited if now < self.until and self.are_reliable else 0
 
     def still_to_wait(self, now: int) -> float:
         return max(self._answered_at + self.turnaround - now, self.turnaround / 4)

@@ -23,6 +23,8 @@ _WINDOW = 256  # How many items are searched for rows of similar length.
 _TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
 _TRIAL_GAP = 16  # In batches.
 _WORTH_BATCHING = 1.05
+_WORTH_BATCHING_AT_EASE = 1.2  # A batch keeps its first members waiting, which a small gain does not make up for.
+_LONG_BACKLOG = 16  # Arrivals at random seldom leave this many rows waiting, unless they are more than can be served.
 _WORTH_SHARING = 0.8
 _WORTH_A_PAUSE = 1.02
 
@@ -36,8 +38,13 @@ class _Options:
     speedups: list[float]
 
 
-def _first_good(speedups: list[float]) -> int:
-    if max(speedups) < _WORTH_BATCHING * speedups[0]:
+def _is_at_ease[T: Item](lane: Lane[T]) -> bool:
+    """Whether the workers keep up, so that faster batches would answer no more requests and only waits matter."""
+    return lane.backlog.rows < _LONG_BACKLOG and not lane.backlog.queue.returns.are_reliable
+
+
+def _first_good(speedups: list[float], is_at_ease: bool) -> int:
+    if max(speedups) < (_WORTH_BATCHING_AT_EASE if is_at_ease else _WORTH_BATCHING) * speedups[0]:
         return 0
     enough = max(speedups) * (1 - _TOLERANCE)
     return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
@@ -84,12 +91,15 @@ def _optimism(costs: Costs, size: int) -> float:
     return 1 + doubt / 2 if samples == 1 else 1.0
 
 
-def _pick(options: _Options, costs: Costs) -> int:
+def _pick[T: Item](options: _Options, lane: Lane[T]) -> int:
     """The best option, or now and then another, since only a measurement can show that it has become better."""
     if len(options.sizes) == 1:
         return 0
-    best = _first_good([gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)])
-    if costs.batches - costs.last_trial < _TRIAL_GAP:
+    costs, is_at_ease = lane.costs, _is_at_ease(lane)
+    hopes = [gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)]
+    best = _first_good(hopes, is_at_ease)
+    # At ease, those in a queue of more than two are already the slowest to be answered, and are spared the trials.
+    if costs.batches - costs.last_trial < _TRIAL_GAP or (is_at_ease and lane.backlog.rows > 2):
         return best
     top = max(options.speedups)
     # A trial loses compute if it is less efficient, and keeps its first members waiting if it is longer.
@@ -134,13 +144,13 @@ def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
         most = min(most, _ceiling(lane, curve, first))
         length = first.length if curve.minds_length else curve.usual_length
         plenty = _alike(curve, length, most)
-        target = plenty.sizes[_first_good(plenty.speedups)]
+        target = plenty.sizes[_first_good(plenty.speedups, is_at_ease=False)]
         others = lane.in_turn(min(_WINDOW, 64 * target)) if curve.minds_length else []
         if any(item.length != length for item in others):
             size, offers = _by_length(lane, curve, others, most)
         else:
             options = _alike(curve, length, min(most, lane.rows))
-            size = options.sizes[_pick(options, lane.costs)]
+            size = options.sizes[_pick(options, lane)]
             offers = _in_turn(lane, size)
 
     batch: Departure[T] = lane.departure(Reason.TIMEOUT, [], [], [])
@@ -185,7 +195,7 @@ def _by_length[T: Item](lane: Lane[T], curve: Curve, items: list[T], most: int) 
     first = int(owners.argmin())
     near = owners[max(first + 1 - most, 0) : first + most]
     options, begins = _windows(curve, lengths[near], min(first, most - 1), most)
-    index = _pick(options, lane.costs)
+    index = _pick(options, lane)
     size = options.sizes[index]
     given = np.bincount(near[begins[index] : begins[index] + size]).tolist()
     return size, [(item, rows) for item, rows in zip(items, given) if rows]
