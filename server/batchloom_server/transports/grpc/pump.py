@@ -14,7 +14,8 @@ from collections.abc import Callable
 
 from batchloom_server.transports.grpc.binding import Core, Event
 
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 0.001
+_LIVELY_GAPS = 16  # Calls that come at random make so long a run of short gaps only when they keep the core busy anyway.
 _TURN_COST = 1024
 _BYTES_PER_COST = 1024  # A turn takes about 1 MiB, which is then still in the core's cache for its handler.
 
@@ -27,7 +28,7 @@ class Pump:
         self._may_wait = threading.Lock()
         self._left = 0
         self._empty_since = 0.0
-        self._is_lively = False
+        self._short_gaps = 0
         self._is_in_turn = False
         self._afterwards: deque[Callable[[], None]] = deque()
         self.is_behind = False
@@ -65,7 +66,8 @@ class Pump:
         if event.tag is None and not wants_another:
             return self._rest()
         if self._empty_since:
-            self._is_lively = time.monotonic() - self._empty_since < _SPIN_SECONDS
+            is_short = time.monotonic() - self._empty_since < _SPIN_SECONDS
+            self._short_gaps = self._short_gaps + 1 if is_short else 0
             self._empty_since = 0.0
         self._left, self._is_in_turn = _TURN_COST, True
         try:
@@ -86,10 +88,11 @@ class Pump:
             self._loop.call_soon(self._turn)
 
     def _rest(self) -> None:
-        """A hand-off costs more than a small call, so if the last event came quickly, look again for a moment."""
+        """A hand-off costs more than a small call, so if events have kept coming quickly, look again for a moment."""
         now, self.is_behind = time.monotonic(), False
         self._empty_since = self._empty_since or now
-        if self._is_lively and now - self._empty_since < _SPIN_SECONDS and not self._has_other_work():
+        is_lively = self._short_gaps >= _LIVELY_GAPS
+        if is_lively and now - self._empty_since < _SPIN_SECONDS and not self._has_other_work():
             os.sched_yield()  # gRPC's own threads may need this core to produce the event.
             self._loop.call_soon(self._turn)
         else:
