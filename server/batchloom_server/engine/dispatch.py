@@ -96,10 +96,7 @@ class Dispatcher:
             return bool(self._retries) and self._retry(now, is_its_turn=False)
         station = departure.items[0].task.route.station
         self._has_retried.discard(station.pool)
-        seats = list(zip(departure.items, departure.starts, departure.sizes))
-        if seats[0][0].plan.has_lengths:  # A request's pieces sit together, so that it has one receipt for the batch.
-            turns = {task: turn for turn, task in enumerate(dict.fromkeys(piece.task for piece in departure.items))}
-            seats.sort(key=lambda seat: turns[seat[0].task])
+        seats = _seated(departure)
         self._launch(_Flight(station, departure.reason, departure.target_size, seats, departure.rows, departure), now)
         return True
 
@@ -281,6 +278,16 @@ def _run_lengths(sizes: Sequence[int]) -> Sequence[int]:
     if sizes.count(sizes[0]) == len(sizes):
         return (len(sizes),)
     return [len(list(equal)) for _, equal in itertools.groupby(sizes)]
+
+
+def _seated(departure: Departure[Piece]) -> list[Seat]:
+    """Callers were taken in turn, but sit as they arrived: neighbours in a pack can then be handled as one, and a
+    request that has several pieces gets one receipt for the batch."""
+    seats = list(zip(departure.items, departure.starts, departure.sizes))
+    if len(seats) > 1:
+        packs: dict[Pack, int] = {}
+        seats.sort(key=lambda seat: (packs.setdefault((task := seat[0].task).pack, len(packs)), task.position))
+    return seats
 
 
 def _members(seats: Sequence[Seat]) -> tuple[list[Member], list[list[Task]], int]:
