@@ -176,7 +176,7 @@ class Link:
             with self._lock:
                 if self._welcome is None and not self.has_ended:
                     self._accept(response.welcome)
-                for replies in response.replies:
+                for replies in response.replies[:]:
                     self._match(replies, answered)
                 if response.closing:
                     self.is_open = False
@@ -216,7 +216,7 @@ class Link:
             return
         fields = replies.outputs
         outputs = {name: tensors.decode_reply(fields[name], len(tags)) for name in fields}
-        shared = Shared(replies.ids[:], replies.batch_index[:], read_receipts(replies.receipts))
+        shared = Shared(replies.ids[:], replies.batch_index[:], read_receipts(replies.receipts[:]))
         for tag, result in zip(tags, first.form.kind.result.unpack(outputs, shared), strict=True):
             if call := pending.pop(tag, None):
                 answered.append((call.promise, result))

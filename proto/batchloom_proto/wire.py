@@ -13,15 +13,19 @@ MAX_TAGS = 4096
 KEEPALIVE_MS = 20_000
 
 
+def varint(value: int) -> bytes:
+    encoded = []
+    while value > 127:
+        encoded.append(value & 127 | 128)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
 @functools.lru_cache(4096)
 def field_header(number: int, length: int) -> bytes:
-    """What precedes `length` bytes of a string, message or packed list whose field number is under 16.
+    """What precedes `length` bytes of a string, message or packed list.
 
     Serialized messages merge when they are joined, so with this a part that never changes is encoded only once.
     """
-    header = [number << 3 | 2]
-    while length > 127:
-        header.append(length & 127 | 128)
-        length >>= 7
-    header.append(length)
-    return bytes(header)
+    return varint(number << 3 | 2) + varint(length)

@@ -153,7 +153,3 @@ def id_varint(id: int) -> bytes:
     id = id & 0xFFFFFFF | id >> 28 << 32
     id = id & 0x00003FFF00003FFF | (id & 0x0FFFC0000FFFC000) << 2
     return (id & 0x007F007F007F007F | (id & 0x3F803F803F803F80) << 1 | 0x0080808080808080).to_bytes(8, "little")
-
-
-def varint(value: int) -> bytes:
-    return bytes((value,)) if value < 128 else field_header(0, value)[1:]

@@ -17,12 +17,12 @@ from batchloom_server.engine.clock import Clock
 from batchloom_server.engine.execution import Failure, Result, execute
 from batchloom_server.engine.landing import Landing
 from batchloom_server.engine.ledger import Ledger
-from batchloom_server.engine.observer import Observer
+from batchloom_server.engine.observer import Observer, Riders
 from batchloom_server.engine.requests import Answer, Pack, Run
-from batchloom_server.engine.routing import Station
+from batchloom_server.engine.routing import Route, Station
 from batchloom_server.engine.tasks import Piece, Sized, Task, request_ids
 from batchloom_server.engine.workers import Pool
-from batchloom_server.ops.base import Member, Model
+from batchloom_server.ops.base import Member, Model, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ _NO_MODEL = Model()
 
 Seat = tuple[Piece, int, int]
 """A piece, its first row in a batch, and how many rows it gives."""
+_Filled = tuple[list[Member], Riders, int, Reason]
+"""A batch that needs no tasks: its members, their requests, its size, and why it is no larger."""
 
 
 @dataclass(slots=True, eq=False)
@@ -100,34 +102,40 @@ class Dispatcher:
         self._launch(_Flight(station, departure.reason, departure.target_size, seats, departure.rows, departure), now)
         return True
 
-    def run_at_once(self, packs: Sequence[Sized]) -> bool:
-        """Answer packs of one lane now. It is for light work that would leave a queue at once.
+    def run_at_once(self, lots: Sequence[Sequence[Sized]]) -> list[Sized]:
+        """Answer each lot, which is some packs of one lane, now. It is for light work that would leave a queue at once.
 
         Nothing can expire or be cancelled in between, so their requests need no tasks, which would cost several times
-        what their kernel does. If a batch fails, the usual way finds out whose fault that is.
+        what their kernel does. It returns the packs of any lot that failed, for the usual way to find out who is to
+        blame. Each step is taken for all the lots before the next, which keeps its code in the processor's cache.
         """
-        route = packs[0].route
-        queue, ran = route.station.queue, []
-        for members, riders, size, reason in _filled(packs, route.limit):
-            began, padded = self._clock.now(), queue.padded(size)
-            result = execute(members, padded, _NO_MODEL)
-            if isinstance(result, Failure):
-                return False
-            compute = self._clock.now() - began
-            run = Run(
-                route.plan.op.name, queue.name, next(self._batch_ids), size, padded, reason, began, compute, 0, 0, 0
-            )
-            ran.append((run, members, riders, result.outcomes))
-        for run, members, riders, outcomes in ran:
+        filled = [_filled(packs, packs[0].route.limit) for packs in lots]
+        ran = [self._run_here(packs[0].route, batches) for packs, batches in zip(lots, filled)]
+        for run, members, riders, outcomes in itertools.chain.from_iterable(ran):
             for observer in self._observers:
                 observer.ran(run, riders)
             start = 0
             for (pack, position, count), member, outputs in zip(riders, members, outcomes):
                 assert not isinstance(outputs, BatchloomError)
                 ride = (run, start, start + member.plan.rows)
-                self._ledger.post(Answer(pack, position, count, None, outputs, member.ids, (ride,)), queue.name)
+                self._ledger.post(Answer(pack, position, count, None, outputs, member.ids, (ride,)), run.queue)
                 start += member.rows
-        return True
+        return [sized for packs, runs in zip(lots, ran) if not runs for sized in packs]
+
+    def _run_here(
+        self, route: Route, batches: Sequence[_Filled]
+    ) -> list[tuple[Run, list[Member], Riders, Sequence[Outcome]]]:
+        """Empty if any of the batches failed."""
+        op, queue, ran = route.plan.op.name, route.station.queue, []
+        for members, riders, size, reason in batches:
+            began, padded = self._clock.now(), queue.padded(size)
+            result = execute(members, padded, _NO_MODEL)
+            if isinstance(result, Failure):
+                return []
+            compute = self._clock.now() - began
+            run = Run(op, queue.name, next(self._batch_ids), size, padded, reason, began, compute, 0, 0, 0)
+            ran.append((run, members, riders, result.outcomes))
+        return ran
 
     def _retry(self, now: int, is_its_turn: bool) -> bool:
         for pool, flights in self._retries.items():
@@ -252,9 +260,9 @@ class Dispatcher:
             self._drop_leavers(flight)
 
 
-def _filled(packs: Sequence[Sized], limit: int) -> list[tuple[list[Member], list[tuple[Pack, int, int]], int, Reason]]:
-    """The batches that requests of at most `limit` rows make, in order: members, riders, size and reason."""
-    batches = []
+def _filled(packs: Sequence[Sized], limit: int) -> list[_Filled]:
+    """The batches that requests of at most `limit` rows make, in order."""
+    batches: list[_Filled] = []
     members: list[Member] = []
     riders: list[tuple[Pack, int, int]] = []
     size = 0

@@ -1,6 +1,6 @@
 """Keeps a turn's light packs until its end, and then runs those of each lane at once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from batchloom_server.engine import measuring
@@ -49,15 +49,14 @@ class Gathering:
                 return
             if self._fits(sized, requests, rows, nbytes):
                 self.lots[lane] = _Lot([sized], requests, rows, nbytes)
-                return self._run(lot) if lot else None
+                return self._run([lot]) if lot else None
         # Those that came first queue ahead of the pack that could not join them.
         for each in (*self.lots.pop(lane).packs, sized) if lot else (sized,):
             self._admission.admit(each)
 
     def run(self) -> None:
         lots, self.lots = self.lots, {}
-        for lot in lots.values():
-            self._run(lot)
+        self._run(lots.values())
 
     def _fits(self, sized: Sized, requests: int, rows: int, output_bytes: int) -> bool:
         route, ledger = sized.route, self._ledger
@@ -69,10 +68,9 @@ class Gathering:
         is_light = self._dispatcher.is_light(rows * route.plan.row_bytes, output_bytes, requests)
         return is_light and not measuring.lack_of_room(ledger.budget, len(ledger.tasks), output_bytes)
 
-    def _run(self, lot: _Lot) -> None:
-        if not self._dispatcher.run_at_once(lot.packs):
-            for sized in lot.packs:
-                self._admission.admit(sized)
+    def _run(self, lots: Iterable[_Lot]) -> None:
+        for sized in self._dispatcher.run_at_once([lot.packs for lot in lots]):
+            self._admission.admit(sized)
 
 
 def _has_expired(sized: Sized) -> bool:

@@ -39,13 +39,14 @@ def check_k(k: int | None, width: int | None = None) -> int:
 
 def select(x: Array, runs: Sequence[tuple[int, int, Shape]]) -> list[Outputs]:
     """TopK of consecutive runs of x's vectors, in one kernel call. A run is (vectors, k, its outputs' shape)."""
+    matrix = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if len(runs) == 1:
         vectors, k, shape = runs[0]
         ks = np.empty(vectors, np.int64)
         ks.fill(k)
-    else:
-        ks = np.array([k for _, k, _ in runs], np.int64).repeat([vectors for vectors, _, _ in runs])
-    matrix = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        values, indices = kernels.top_k(matrix[:vectors], ks)
+        return [{"values": values.reshape(shape), "indices": indices.reshape(shape)}]
+    ks = np.array([k for _, k, _ in runs], np.int64).repeat([vectors for vectors, _, _ in runs])
     values, indices = kernels.top_k(matrix[: len(ks)], ks)
     outputs: list[Outputs] = []
     start = 0

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from batchloom_proto import tensors
 from batchloom_proto.errors import BatchloomError
 from batchloom_proto.tensors import Array, DType, Ragged, Shape
 from batchloom_proto.v1 import batchloom_pb2 as pb
-from batchloom_proto.wire import MAX_TAGS, field_header
-from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head, varint
-from batchloom_server.engine.requests import Answer, Receipt
+from batchloom_proto.wire import MAX_TAGS, field_header, varint
+from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head
+from batchloom_server.engine.requests import Answer
 from batchloom_server.ops.batch.op import INDEX
 
 Place = tuple[int, str | None]
@@ -19,13 +20,14 @@ Place = tuple[int, str | None]
 
 _ID_TAG = bytes([pb.CallResponse.ID_FIELD_NUMBER << 3])
 _INDEX_PLACE = (pb.CallResponse.BATCH_INDEX_FIELD_NUMBER, None)
-_RECEIPT_FIELDS = [pb.Receipt.DESCRIPTOR.fields_by_name[name].number for name in Receipt._fields]
+_RECEIPT_GAPS = b"".join(
+    varint(pb.Receipt.DESCRIPTOR.fields_by_name[name].number << 3) + b"%b"
+    for name in ("batch_id", "queue_micros", "compute_micros")
+)
 _REPLIES, _OUTPUTS = pb.StreamResponse.REPLIES_FIELD_NUMBER, pb.Replies.OUTPUTS_FIELD_NUMBER
 _STREAM_RECEIPTS = pb.Replies.RECEIPTS_FIELD_NUMBER
 _INT64 = np.dtype(np.int64)
-_MESSAGE_BYTES = (
-    2**20
-)  # A stream's replies are not packed past this, well under the 4 MiB that clients take by default.
+_MESSAGE_BYTES = 2**20  # A stream's replies are not packed past this, well under the 4 MiB that clients take.
 _REPLY_BYTES = 64  # Beside its outputs.
 
 
@@ -50,8 +52,7 @@ def _is_raw(output: Array | Ragged) -> bool:
 
 def tensor_field(place: Place, output: Array | Ragged, as_list: bool, shape: Shape | None = None) -> list[Piece]:
     """`shape` replaces the output's own, for several requests' that follow each other."""
-    if _is_raw(output) and not as_list:
-        assert not isinstance(output, Ragged)
+    if not (as_list or isinstance(output, Ragged) or output.dtype.hasobject):
         return [_head(place, output.dtype, output.shape if shape is None else shape, output.nbytes), output]
     tensor = pb.Tensor()
     tensors.encode(tensor, output, as_list=as_list)
@@ -61,15 +62,19 @@ def tensor_field(place: Place, output: Array | Ragged, as_list: bool, shape: Sha
     return [_frame(place, len(encoded)), encoded]
 
 
-@functools.lru_cache(8192)
-def _number_field(number: int, value: int) -> bytes:
-    return bytes([number << 3]) + varint(value) if value else b""
+@functools.lru_cache(4096)
+def _receipt_form(size: int, padded_size: int, reason: int, target_size: int, length: int, padded_length: int) -> bytes:
+    """A receipt with %b for the fields that seldom repeat: its batch's id, and its two times."""
+    sizes = {"size": size, "padded_size": padded_size, "target_size": target_size}
+    fields: dict[str, Any] = sizes | {"reason": reason, "length": length, "padded_length": padded_length}
+    return pb.Receipt(**fields).SerializeToString().replace(b"%", b"%%") + _RECEIPT_GAPS
 
 
 def _receipts(number: int, answer: Answer) -> bytes:
     pieces = []
-    for receipt in answer.receipts():
-        encoded = b"".join(map(_number_field, _RECEIPT_FIELDS, receipt))
+    for batch_id, size, padded, waited, compute, reason, target, length, padded_length in answer.receipts():
+        form = _receipt_form(size, padded, reason, target, length, padded_length)
+        encoded = form % (varint(batch_id), varint(waited), varint(compute))
         pieces += [field_header(number, len(encoded)), encoded]
     return b"".join(pieces)
 

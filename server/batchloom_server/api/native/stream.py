@@ -132,16 +132,17 @@ class _Session(RequestSession):
         if message.region_opened and self._region:
             self._region.unlink()
         calls = 0
-        for number, entry in enumerate(entries, 1):
-            if isinstance(entry, _Refusal):
-                self._engine.count_refusal(entry.op, entry.error, len(entry.tags))
-                self.stream.send(replies.stream_error(entry.error, entry.tags))
-            else:
-                self._open[entry] = len(entry.callers)
-                self._unindexed[entry] = None
-                calls += len(entry.callers)
-                self._engine.submit(entry)
-            if number % _ENTRIES_PER_TURN == 0:
+        for share in itertools.batched(entries, _ENTRIES_PER_TURN, strict=False):
+            for entry in share:
+                if isinstance(entry, _Refusal):
+                    self._engine.count_refusal(entry.op, entry.error, len(entry.tags))
+                    self.stream.send(replies.stream_error(entry.error, entry.tags))
+                else:
+                    self._open[entry] = len(entry.callers)
+                    self._unindexed[entry] = None
+                    calls += len(entry.callers)
+                    self._engine.submit(entry)
+            if len(share) == _ENTRIES_PER_TURN:
                 yield
         if message.cancel:
             self._cancel(message.cancel)

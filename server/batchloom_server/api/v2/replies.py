@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from batchloom_proto.compat import inference_pb2 as pb
 from batchloom_proto.compat import v2
 from batchloom_proto.tensors import Array, DType, Shape
-from batchloom_proto.wire import field_header
+from batchloom_proto.wire import field_header, varint
 from batchloom_server.api import models
-from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head, varint
+from batchloom_server.api.messages import Piece, each_share, id_varint, joined, map_entry_head
 from batchloom_server.engine.requests import Answer, Receipt
 from batchloom_server.ops.base import dense
 
