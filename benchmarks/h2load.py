@@ -26,6 +26,7 @@ from batchloom_proto.tensors import Array
 
 _CONNECTIONS = 4
 _FLOOD_CONNECTIONS, _FLOOD_STREAMS = 16, 1000
+_RECOVERY_SECONDS = 2  # For the server to clear the calls that a flood has left in its sockets.
 _GRPC_HEADERS = {"te": "trailers", "content-type": "application/grpc"}
 _GRPC_PREFIX = struct.Struct(">BI")
 
@@ -83,7 +84,7 @@ async def _run(
         if process.returncode is None:
             process.kill()
     if is_flood:
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(_RECOVERY_SECONDS)
         reply_bytes = max(reply_bytes, await _checked_reply_bytes(driver, work))
     if not (found := re.search(r"(\d+) succeeded, (\d+) failed.*\((\d+)\) data", printed, re.DOTALL)):
         raise RuntimeError(f"h2load printed {printed[-500:]!r}")

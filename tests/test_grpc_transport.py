@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import threading
 import time
 from collections import Counter
 
@@ -168,6 +169,21 @@ async def test_cancelling_5000_calls_harms_no_other_on_their_connection(served):
     for call in served.held:
         call.reply(call.message)
     assert await survivor == b"survivor"
+
+
+async def test_calls_that_a_busy_loop_has_not_picked_up_are_bounded(monkeypatch):
+    monkeypatch.setattr(server, "_MOST_PENDING", 100)
+    async with serving() as served:
+        with grpc.insecure_channel(served.target, OWN_CONNECTION) as channel:
+            # Waiting on the loop's own thread is what keeps it busy.
+            calls = [channel.unary_unary("/t/Echo").future(b"x") for _ in range(300)]
+            ended = threading.Semaphore(0)
+            for call in calls:
+                call.add_done_callback(lambda _: ended.release())
+            assert all(ended.acquire(timeout=30) for _ in range(100))
+            await until(lambda: all(call.done() for call in calls))
+    codes = Counter(call.code().name for call in calls)
+    assert codes.keys() == {"OK", "CANCELLED"} and codes["OK"] >= 100
 
 
 async def test_a_deadline_and_a_disconnection_are_noticed(served):

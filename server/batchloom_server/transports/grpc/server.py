@@ -28,6 +28,7 @@ from batchloom_server.transports.memory import Trimmer
 
 _ACCEPTS = 64  # For each method, the calls that gRPC can make ready while the loop is busy.
 _MOST_ACCEPTS = 1024
+_MOST_PENDING = 16384  # Calls to a method that the loop has not picked up. gRPC holds tens of kilobytes for each.
 _SWEEP_SECONDS = 0.25
 _UNKNOWN_METHOD = BatchloomError(grpc.StatusCode.UNIMPLEMENTED, "the server has no such method")
 
@@ -38,9 +39,9 @@ def _options(settings: Settings) -> dict[str, int]:
         "grpc.so_reuseport": 0,
         "grpc.enable_channelz": 0,
         "grpc.max_receive_message_length": settings.max_wire_bytes,
-        # gRPC cancels calls that the loop has not picked up, from 1,000 on. Overload is ours to answer, with pushback.
-        "grpc.server.max_pending_requests": 100_000,
-        "grpc.server.max_pending_requests_hard_limit": 100_000,
+        # gRPC turns calls away with no pushback, by default from 1,000 on, which is an ordinary burst.
+        "grpc.server.max_pending_requests": _MOST_PENDING,
+        "grpc.server.max_pending_requests_hard_limit": _MOST_PENDING,
         "grpc.keepalive_time_ms": 3 * KEEPALIVE_MS,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_ping_strikes": 0,  # A client may ping as often as it likes.

@@ -182,9 +182,13 @@ class UnaryCall:
             binding.watch(self.handle, self._closed)
 
     def expire(self) -> None:
-        """End a call that no handler has seen."""
-        self.method.shared.traffic.expired_calls += 1
-        self.fail(_EXPIRED)
+        """End a call that no handler has seen. Nobody waits for it, so it is spared the cost of an orderly reply."""
+        shared = self.method.shared
+        shared.traffic.expired_calls += 1
+        self.has_ended, self.message = True, b""
+        self.method.latencies.add(shared.now() - self.arrived)
+        if not shared.is_closed:
+            self.abort(_EXPIRED)
 
     def abort(self, error: BatchloomError) -> None:
         binding.abort(self.handle, error)
