@@ -33,6 +33,7 @@ def predict(channel, model, **inputs):
     return prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, timeout=60).outputs
 
 
+@pytest.mark.filterwarnings("ignore:Setting the dtype:DeprecationWarning:tensorflow.*")  # In its own make_ndarray.
 def test_vectors(channel):
     for case in CASES:
         k = {"k": case["attrs"]["k"]} if case["op"] == "TopK" else {}

@@ -63,7 +63,7 @@ class HealthApi:
                 call.fail(error)
 
     def _list(self, calls: Sequence[Call]) -> None:
-        # A HealthListResponse is a map from names to statuses. grpcio-health-checking 1.82 has no class for it.
+        # A HealthListResponse is a map from names to statuses. grpcio-health-checking 1.76 has no class for it.
         reply = b"".join(
             _field(1, _field(1, service.encode()) + _field(2, self.status(service).SerializeToString()))
             for service in self._checks
