@@ -19,7 +19,7 @@ REQUEST = top_k_request(width=256, k=4).SerializeToString()
     "limit",
     [
         {"max_queued_requests": 20},
-        {"max_queued_bytes": 20 * (256 * 4 + 4 * 8)},
+        {"max_queued_bytes": 20 * (256 * 4 + 2 * 4 * 8)},
         {"max_batch_size": 1, "max_enqueued_batches": 19},
     ],
     ids=["requests", "bytes", "batches"],

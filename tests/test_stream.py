@@ -6,11 +6,13 @@ import grpc
 import numpy as np
 import pytest
 
+from batchloom_client import AsyncClient
 from batchloom_proto import tensors
 from batchloom_proto.v1 import batchloom_pb2 as pb
 from batchloom_proto.v1.batchloom_pb2_grpc import BatchloomStub
 from batchloom_server.transports.grpc import shared
 from tests.checks import assert_top_k, scores
+from tests.http2 import framed, raw_client
 from tests.servers import local_server, until
 
 ROW = pb.Tensor(dtype=pb.INT8, shape=[3], int_values=[5, 7, 6])
@@ -80,13 +82,26 @@ async def test_a_client_that_stops_reading_stays_within_the_budget_and_stalls_no
     async with local_server(max_queued_bytes=64 * MIB) as server, grpc.aio.insecure_channel(server.target) as channel:
         rpc = BatchloomStub(channel).Stream()
         await rpc.write(pb.StreamRequest(calls=map(large_output, range(count))))
-        await until(lambda: server.service.traffic.unsent_bytes > 32 * MIB)
+        await until(lambda: server.service.traffic.unsent_bytes > 16 * MIB)
         for _ in range(50):
             assert_top_k(await server.client.top_k(x, 2), x, 2)
             assert server.engine.budget.held_bytes <= 64 * MIB
         await rpc.done_writing()
         codes = {tag: each.error.code async for response in rpc for each in response.replies for tag in each.tags}
     assert sorted(codes) == list(range(count)) and set(codes.values()) == {0, 14}
+
+
+async def test_large_answers_that_come_due_together_leave_room_for_a_small_request():
+    async with local_server(max_queued_bytes=64 * MIB) as server, raw_client(server.target) as client:
+        request = framed(large_output(0).segment_max.SerializeToString())
+        with server.holding("segment_max"):
+            for _ in range(200):
+                client.call("/batchloom.v1.Batchloom/SegmentMax", request)
+            await until(lambda: len(client.ended) + server.engine.request_count == 200)
+        await until(lambda: not server.engine.request_count)
+        assert 32 * MIB < server.engine.budget.held_bytes < 64 * MIB
+        async with AsyncClient(server.target, stream=False, retries=0) as other:
+            assert_top_k(await other.top_k(x := scores(1, 8), 2), x, 2)
 
 
 async def test_a_client_that_never_reads_is_dropped(monkeypatch):

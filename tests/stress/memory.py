@@ -40,7 +40,8 @@ async def unread(server):
         for _ in range(80):
             client.call(f"/{SERVICE}/SegmentMax", request)
             await asyncio.sleep(0.05)
-        assert await unary_outcome(other, top_k_request(1000, 10).SerializeToString()) == "OK"
+        outcome = await unary_outcome(other, top_k_request(1000, 10).SerializeToString())
+        assert outcome == "OK", outcome
         print(f"{len(client.ended)} of 80 were refused or given up")
 
 

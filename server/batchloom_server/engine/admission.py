@@ -74,7 +74,8 @@ class Admission:
     def _enqueue(self, task: Task, input_bytes: int, now: int) -> BatchloomError | None:
         ledger, scheduler = self._ledger, self._scheduler
         queue, low = task.route.station.queue, task.pack.ask.low_priority
-        while full := measuring.lack_of_room(ledger.budget, len(ledger.tasks), input_bytes + task.output_bytes):
+        needed = min(input_bytes + task.output_bytes + task.copy_bytes, ledger.budget.max_bytes)
+        while full := measuring.lack_of_room(ledger.budget, len(ledger.tasks), needed):
             victim = scheduler.victim(task.caller, low)
             # One that has begun to run may not be told to try again.
             if victim is None or (victim.plan.op.traits.has_side_effects and victim.task.has_begun):

@@ -46,7 +46,7 @@ class Ledger:
 
     def admit(self, task: Task, input_bytes: int) -> None:
         pack, station = task.pack, task.route.station
-        self.budget.held_bytes += input_bytes + task.output_bytes
+        self.budget.held_bytes += input_bytes + task.output_bytes + task.copy_bytes
         pack.held_bytes += input_bytes
         pack.holders += 1
         station.waiting += 1
@@ -85,7 +85,7 @@ class Ledger:
 
     def release(self, task: Task) -> None:
         """Return the bytes of an ended request that no batch holds."""
-        self.budget.held_bytes -= task.output_bytes
+        self.budget.held_bytes -= task.output_bytes + task.copy_bytes
         task.inputs = ()
         if hasattr(task, "parts"):
             task.parts.clear()

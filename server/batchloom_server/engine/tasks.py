@@ -81,6 +81,7 @@ class Task(Piece):
 
     __slots__ = (
         "collected_bytes",
+        "copy_bytes",
         "done",
         "id",
         "missing",
@@ -112,6 +113,8 @@ class Task(Piece):
         self.caller = pack.callers[position].peer()
         self.id = next(request_ids)
         self.output_bytes: int = output_bytes[position]
+        self.copy_bytes = self.output_bytes
+        """A reply is held twice on its way out. Without room for that, answers would overfill the server."""
         self.pieces: Sequence[Piece] = ()
         self.order = self.place = None
         self.length = 0
