@@ -111,6 +111,10 @@ static_resources:
           explicit_http_config:
             http2_protocol_options:
               connection_keepalive: *pings
+              # A replica closes an aged connection once it has written its last reply. A window update that reaches it
+              # then resets the connection and loses that reply's end, so these are too wide for one reply to need any.
+              initial_stream_window_size: 1073741824
+              initial_connection_window_size: 2147483647
               max_concurrent_streams: 100000
 
     - name: by_shared_name
