@@ -16,6 +16,7 @@ from batchloom_server.api.json_text import VALUE_BYTES
 
 _FLOAT64 = np.dtype(np.float64)
 _GUESSES: dict[type, DType] = {str: STRING, dict: STRING, bool: np.dtype(np.bool_), int: np.dtype(np.int64)}
+_TO_STANDARD_BASE64 = str.maketrans("-_", "+/", "\n")
 
 
 def is_base64(value: Any) -> bool:
@@ -57,7 +58,7 @@ def _guessed_dtype(leaves: list[Any]) -> DType:
 def _as_bytes(leaf: Any) -> bytes:
     if is_base64(leaf):
         # Either alphabet, since TensorFlow's own decode_base64 wants the web-safe one.
-        return base64.b64decode(str.replace(leaf["b64"], "\n", ""), b"-_", validate=True)
+        return base64.b64decode(str.translate(leaf["b64"], _TO_STANDARD_BASE64), validate=True)
     return str.encode(leaf)
 
 
