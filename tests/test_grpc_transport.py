@@ -161,6 +161,7 @@ async def test_a_handler_sees_headers_timeout_and_connection_and_only_its_first_
 
 async def test_cancelling_5000_calls_harms_no_other_on_their_connection(served):
     survivor = served.call("Hold", b"survivor")
+    await until(lambda: served.held)  # Until the server has read one of a connection's calls, it takes them for large.
     leavers = [served.call("Hold") for _ in range(5000)]
     await until(lambda: len(served.held) == 5001)
     for call in leavers:
@@ -246,6 +247,18 @@ async def test_slow_senders_hold_back_only_their_own_connection_and_only_for_a_w
         assert sum(served.turns) == 3
         served.skipped_seconds += intake.GIVE_UP_SECONDS
         await until(lambda: client.ended == {behind, *stalled})
+
+
+async def test_one_small_call_shows_that_a_connections_burst_is_not_of_large_ones(served):
+    async with raw_client(served.target) as client:
+        client.call("/t/Hold", framed(b""))
+        await until(lambda: served.held)
+        calls = [client.call("/t/Hold", b"", is_whole=False) for _ in range(2000)]
+        await until(lambda: served.traffic.unread_calls + served.traffic.shed_calls > 1900)
+        for call in calls:
+            client.send(call, framed(b""), is_last=True)
+        await until(lambda: len(served.held) + served.traffic.shed_calls == 2001)
+        assert not served.traffic.shed_calls
 
 
 async def test_calls_that_wait_to_be_read_are_bounded_and_do_not_outlast_their_deadlines(quick_sweeps, monkeypatch):

@@ -174,7 +174,8 @@ class Intake:
         call.method.add(call)
         self._shared.pump.charge(size)
         if not call.method.is_probe:
-            source.guess = max(size, source.guess // 4)
+            source.guess = max(size, source.guess // 4) if source.has_sent else size
+            source.has_sent = True
             source.read_seconds = max(self._shared.now() - since, source.read_seconds * 0.9)
 
     def _shed(self, call: UnaryCall, reason: str) -> None:

@@ -25,6 +25,7 @@ class Source:
     __slots__ = (
         "connection",
         "guess",
+        "has_sent",
         "last_used",
         "read_seconds",
         "reads",
@@ -37,6 +38,7 @@ class Source:
         self.connection = connection
         self.guess = guess
         """At the size of its next message."""
+        self.has_sent = False
         self.reads = self.unsent_bytes = self.waiting_bytes = 0
         self.last_used = self.read_seconds = 0.0
         self.waiting: deque[UnaryCall] = deque()
