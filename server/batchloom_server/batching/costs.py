@@ -9,7 +9,9 @@ _FLOOR = 150_000  # The server's own work on any batch. It also keeps the jitter
 _LONGEST_TRIP = 5_000_000
 _SAMPLES_PER_RUNG = 16
 _STALE_BATCHES = 48
-_REFIT_AFTER = 400_000_000  # Of compute. A fit takes about a millisecond.
+# In compute. A fit holds up the next batch for a millisecond or two, so a curve that predicts well is kept longer.
+_REFIT_AFTER, _REFIT_AFTER_SURPRISE = 3_000_000_000, 400_000_000
+_SURPRISING = 1.15
 _COLD = 1.5
 _LEVEL_GAIN = 0.15
 _UPHEAVAL = math.log(2)
@@ -44,7 +46,7 @@ class Costs:
         self._curve: Curve | None = None
         self._began = 0  # What had been spent when the oldest sample was taken.
         self._trip = 0.0
-        self._refit_at = 0
+        self._refit_at = self._fitted_at = 0
         self._fits = 0
         self._recent: dict[int, tuple[int, int, int, int]] = {}  # By doubling of length: a time and three costs.
 
@@ -66,12 +68,15 @@ class Costs:
             if self._curve is None or cost > _COLD * self.level * self._curve.work(rows, longest, total):
                 return
         samples = rung.samples
+        surprise = cost / self.level / self._curve.work(rows, longest, total) if self._curve else 1.0
+        if not 1 / _SURPRISING < surprise < _SURPRISING:
+            self._refit_at = min(self._refit_at, self._fitted_at + _REFIT_AFTER_SURPRISE)
         if rung.measured < 3:
             self._refit_at = 0
         elif self.batches - rung.last_batch > _STALE_BATCHES:
             del samples[:-1]
         elif len(samples) > 2 and self._curve is not None:
-            self._follow(cost / self.level / self._curve.work(rows, longest, total))
+            self._follow(surprise)
         rung.last_batch = self.batches
         rung.measured += 1
         samples.append((rows, longest, total, cost / self.level))
@@ -83,6 +88,7 @@ class Costs:
             by_rung = {index: rung.samples for index, rung in self.rungs.items() if rung.samples}
             if by_rung:
                 self._curve = fit(by_rung, self._cut_offs(), self._trip / self.level)
+                self._fitted_at = self.spent
                 self._refit_at = self.spent + min(_REFIT_AFTER, (self.spent - self._began) // 4)
         return self._curve
 
