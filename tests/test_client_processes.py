@@ -107,7 +107,8 @@ def test_a_fork_that_grpc_cannot_survive_is_named_and_spares_the_parent(default_
     waiting.join()
     assert [result.receipts[0].size for result in results] == [2, 2]
     """
-    assert run(default_server, script) == ""
+    # Before 1.86, grpcio itself logs such a fork.
+    assert all("skipping fork() handlers" in line for line in run(default_server, script).splitlines())
 
 
 def test_greenlets_share_batches_and_stay_interruptible(default_server):

@@ -20,7 +20,7 @@ _BY_SHARED_NAME = {"loadBalancingConfig": [{"ring_hash_experimental": {"requestH
 _NOT_CONNECTED = re.compile(
     "failed to connect to all addresses|cannot find a connected endpoint|errors resolving|DNS resolution failed"
 )
-# Older releases of grpcio, 1.82 among them, read requestHashHeader only with this.
+# grpcio may read requestHashHeader only with this.
 os.environ.setdefault("GRPC_EXPERIMENTAL_RING_HASH_SET_REQUEST_HASH_KEY", "true")
 
 
