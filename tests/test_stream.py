@@ -77,6 +77,16 @@ async def test_a_message_that_cannot_be_answered_ends_the_stream_after_the_earli
     assert (answered, raised.value.code()) == ([1], grpc.StatusCode.INVALID_ARGUMENT)
 
 
+async def test_calls_that_come_before_an_entry_without_tags_in_its_message_are_answered(default_server):
+    async with grpc.aio.insecure_channel(default_server.target) as channel:
+        rpc, answered = BatchloomStub(channel).Stream(), []
+        await rpc.write(pb.StreamRequest(calls=[top_k(1), top_k(), top_k(2)]))
+        with pytest.raises(grpc.aio.AioRpcError, match="has 0 entries"):
+            async for response in rpc:
+                answered += [tag for replies in response.replies for tag in replies.tags]
+    assert answered == [1]
+
+
 async def test_a_client_that_stops_reading_stays_within_the_budget_and_stalls_nobody():
     count, x = 200, scores(1, 8)
     async with local_server(max_queued_bytes=64 * MIB) as server, grpc.aio.insecure_channel(server.target) as channel:

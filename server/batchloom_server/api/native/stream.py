@@ -135,6 +135,8 @@ class _Session(RequestSession):
         for share in itertools.batched(entries, _ENTRIES_PER_TURN, strict=False):
             for entry in share:
                 if isinstance(entry, _Refusal):
+                    if not entry.tags:  # There is nobody to answer, so the stream itself ends.
+                        raise entry.error
                     self._engine.count_refusal(entry.op, entry.error, len(entry.tags))
                     self.stream.send(replies.stream_error(entry.error, entry.tags))
                 else:
@@ -192,8 +194,7 @@ class _Session(RequestSession):
     def _entry(self, calls: pb.Calls, lifted: Lifted) -> Pack | _Refusal:
         tags, micros, kind = calls.tags[:], calls.timeout_micros[:], calls.WhichOneof("request")
         if not 0 < len(tags) <= MAX_TAGS:
-            # Without usable tags there is nobody to answer, so the stream itself ends.
-            raise invalid(f"calls.tags has {len(tags)} entries; it needs from 1 to {MAX_TAGS}")
+            return _Refusal("", invalid(f"calls.tags has {len(tags)} entries; it needs from 1 to {MAX_TAGS}"), ())
         if kind is None:
             return _Refusal("", invalid("calls has no request; set top_k, segment_max or call"), tags)
         request: OpRequest = getattr(calls, kind)

@@ -15,9 +15,8 @@ from collections.abc import Callable
 from batchloom_server.transports.grpc.binding import Core, Event
 
 _SPIN_SECONDS = 0.001
-_LIVELY_GAPS = (
-    16  # Calls that come at random make so long a run of short gaps only when they keep the core busy anyway.
-)
+# Calls that come at random make so long a run of short gaps only when they keep the core busy anyway.
+_LIVELY_GAPS = 16
 _TURN_COST = 1024
 _BYTES_PER_COST = 1024  # A turn takes about 1 MiB, which is then still in the core's cache for its handler.
 
