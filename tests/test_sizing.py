@@ -29,7 +29,7 @@ def usual_size(simulation):
 )
 def test_the_default_is_close_to_the_best_fixed_size_and_to_no_batching(curve, rivals, callers):
     def rate(size, wait=0):
-        seconds = 20 if curve in ("longest row", "total length") else 4  # Lengths make a short run a matter of luck.
+        seconds = 60 if curve in ("longest row", "total length") else 4  # Lengths make a short run a matter of luck.
         return Simulation(curve, size, lengths=skewed, wait=wait).closed_loop(callers).run(3).run(seconds).rate()
 
     ours = rate(None)
@@ -53,6 +53,24 @@ def test_it_follows_a_change_of_cost(before, after, best):
     simulation = Simulation(before).closed_loop(256).run(3)
     simulation.curve = CURVES[after]
     assert usual_size(simulation.run(10).run(3)) == best
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_change_that_makes_batches_very_slow_is_followed_within_a_few_of_them(seed):
+    simulation = Simulation("affine", noise=0.1, seed=seed).closed_loop(256).run(3)
+    simulation.curve = CURVES["best at 8"]  # A full batch now takes a second.
+    assert simulation.run(5).run(3).rate() > 0.85 * 250
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_unlucky_measurement_does_not_hide_the_best_size(seed):
+    simulation = Simulation("cliff past 12", lengths=skewed, noise=0.1, seed=seed).closed_loop(256)
+    assert usual_size(simulation.run(3).run(3)) == 12
+
+
+def test_no_size_is_doubled_before_it_has_been_measured():
+    simulation = Simulation(lambda lengths: 20 if len(lengths) <= 8 else len(lengths) ** 2, noise=0).closed_loop(256)
+    assert max(simulation.run(5).sizes()) == 16
 
 
 def test_a_slower_machine_is_not_blamed_on_the_size_in_use():
@@ -83,6 +101,17 @@ def test_rows_of_skewed_length_come_close_to_the_rate_of_sorting_them_all(padded
     assert max(request.ended - request.arrived for request in answered) < 2000 * MS  # No length starves.
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_batch_does_not_take_rows_that_the_next_one_needs(seed):
+    def cost(lengths):  # As on an accelerator, where a call is dear and padding is not free.
+        return 25 + 0.02 * len(lengths) * max(lengths)
+
+    simulation = Simulation(cost, lengths=skewed, noise=0, seed=seed).closed_loop(64).run(3).run(5)
+    lengths = sorted(request.length for request in simulation.answered())
+    sorted_ms = sum(cost(lengths[start : start + 24]) for start in range(0, len(lengths), 24))
+    assert sorted_ms / 5000 > 0.75
+
+
 def test_very_long_rows_that_the_function_truncates_do_not_mislead_it():
     def lengths(rng):
         return rng.randrange(1000, 100_000) if rng.random() < 0.1 else skewed(rng)
@@ -92,9 +121,9 @@ def test_very_long_rows_that_the_function_truncates_do_not_mislead_it():
 
 
 def test_the_trip_to_a_worker_counts_as_part_of_a_batchs_cost():
-    simulation = Simulation("linear")
+    simulation = Simulation("linear", noise=0)
     simulation.hand_off = 1.5
-    assert simulation.closed_loop(64).run(3).run(3).rate() > 0.93 * 200
+    assert simulation.closed_loop(64).run(3).run(3).rate() > 0.95 * 200
 
 
 def test_workers_share_the_callers():
@@ -113,27 +142,32 @@ def test_a_request_that_finds_the_worker_free_does_not_wait(load):
         ended = batch.items[0].ended
 
 
-@pytest.mark.parametrize("curve", ["flat", "linear", "worse than linear", "longest row"])
-def test_below_capacity_the_slowest_wait_no_longer_than_with_no_batching(curve):
-    capacity = Simulation(curve, 1, lengths=skewed).closed_loop(4).run(1).run(5).rate()
+@pytest.mark.parametrize(
+    ("curve", "most"), [("flat", 0.5), ("longest row", 0.9), ("linear", 0.97), ("worse than linear", 1.005)]
+)
+def test_below_capacity_the_slowest_wait_no_longer_than_with_no_batching(curve, most):
+    def simulation(size, seed=0):
+        simulation = Simulation(curve, size, lengths=skewed, noise=0, seed=seed)
+        simulation.hand_off, simulation.cold = 0.5, lambda rows: 0  # The trip is all that a linear curve can save.
+        return simulation
+
+    capacity = simulation(1).closed_loop(4).run(1).run(5).rate()
 
     def p99(size, seed):
-        return Simulation(curve, size, lengths=skewed, noise=0, seed=seed).open_loop(0.8 * capacity).run(4).run(8).p99()
+        return simulation(size, seed).open_loop(0.8 * capacity).run(4).run(8).p99()
 
-    # Where batching gains nothing, trying it now and then costs a little, and one run's tail is a few requests.
-    assert statistics.median(p99(None, seed) / p99(1, seed) for seed in range(3)) <= 1.05
+    assert statistics.median(p99(None, seed) / p99(1, seed) for seed in range(5)) <= most
 
 
-def test_a_small_gain_is_taken_under_pressure_and_left_when_there_is_time_to_spare():
-    def share_batched(load):
-        simulation = Simulation(lambda lengths: 1 + 7 * len(lengths), noise=0)
-        simulation.cold = lambda rows: 0
-        sizes = load(simulation).run(4).run(8).sizes()
-        return 1 - sizes.count(1) / len(sizes)
-
-    assert share_batched(lambda simulation: simulation.closed_loop(8)) > 0.9
-    assert share_batched(lambda simulation: simulation.open_loop(200)) > 0.9
-    assert share_batched(lambda simulation: simulation.open_loop(100)) < 0.1
+@pytest.mark.parametrize(("gap", "sizes"), [(3.5, [2, 1]), (0, [3])], ids=["spread out", "in a rush"])
+def test_with_time_to_spare_a_small_gain_is_taken_only_if_the_longest_wait_gets_no_longer(gap, sizes):
+    simulation = Simulation(lambda lengths: 1 + 7 * len(lengths), noise=0)
+    simulation.cold = lambda rows: 0
+    assert usual_size(simulation.open_loop(200, seconds=4).run(2).run(2)) > 1
+    simulation.run(10).send()
+    for index in range(3):  # These wait while the first runs.
+        simulation.after(0.5 + index * gap, simulation.send)
+    assert simulation.run(1).sizes() == [1, *sizes]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ _SURPRISING = 1.15
 _COLD = 1.5
 _LEVEL_GAIN = 0.15
 _UPHEAVAL = math.log(2)
+_SHOCKS = 3
 _SHORTEST_MEMORY = 2_000_000_000
 _REFUSALS_LAST = 2_000_000_000
 
@@ -40,14 +41,15 @@ class Costs:
         self.level = 1.0
         """How much slower than the curve the function now runs. Without it, a busy moment would count against
         whichever size was in use."""
-        self.trials_paid = 0.0
-        """Kept for the sizing policy: the time that it has lost to trying other sizes."""
-        self.last_trial = 0
+        self.savings = 0.0
+        """Kept for the sizing policy: the time that it may lose to trying other sizes."""
+        self.saved_up_to = self.last_trial = 0
         self._curve: Curve | None = None
         self._began = 0  # What had been spent when the oldest sample was taken.
         self._trip = 0.0
         self._refit_at = self._fitted_at = 0
         self._fits = 0
+        self._shocks = 0  # How many batches in a row have cost under half or over twice what was predicted.
         self._recent: dict[int, tuple[int, int, int, int]] = {}  # By doubling of length: a time and three costs.
 
     def record(self, rows: int, longest: int, total: int, compute: int, elapsed: int, now: int) -> None:
@@ -112,7 +114,9 @@ class Costs:
 
     def _follow(self, surprise: float) -> None:
         self.level *= min(max(surprise, 0.5), 2.0) ** _LEVEL_GAIN
-        if abs(math.log(self.level)) > _UPHEAVAL and self.spent - self._began > _SHORTEST_MEMORY:
+        self._shocks = self._shocks + 1 if abs(math.log(surprise)) > _UPHEAVAL else 0
+        has_changed = self._shocks >= _SHOCKS or abs(math.log(self.level)) > _UPHEAVAL
+        if has_changed and self.spent - self._began > _SHORTEST_MEMORY:
             # So large a change may have moved the best size too, so learning starts again.
             self.rungs, self._curve, self.level, self._began = {}, None, 1.0, self.spent
 

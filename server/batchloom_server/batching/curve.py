@@ -38,6 +38,8 @@ class Curve:
     """The length past which a row costs no more, as when a tokenizer truncates."""
     trip: float
     """What getting to a worker and back adds. It varies with the load and not the batch, so it is not fitted."""
+    most_rows: int
+    """The top of the largest rung that has been measured."""
     usual_length: int = 0
     minds_length: bool = False
     """Whether the lengths that have been seen make enough difference to sort by."""
@@ -110,7 +112,7 @@ def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[fl
     # Only what stands out from the noise is a step.
     seen = [middles[i] ** 3 / (middles[i] ** 2 + 2 * noise**2 / len(by_rung[i]) + 1e-12) for i in rungs]
     steps = np.interp(np.arange(len(SIZES)), rungs, seen)
-    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip)
+    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip, SIZES[rungs[-1]])
     rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
     minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)
     return replace(curve, usual_length=int(samples[:, 2].sum() / samples[:, 0].sum()), minds_length=minds_length)

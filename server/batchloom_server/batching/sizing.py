@@ -1,19 +1,18 @@
 """Chooses the members and size of a self-sizing queue's batches.
 
 The item whose turn it is always goes, so none starves. It goes with the rows, next to it in order of length, that give
-the greatest speed-up: what they would cost one at a time, over what they cost together.
+the greatest speed-up.
 """
 
-import functools
+import bisect
 import math
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchloom_server.batching.costs import Costs
-from batchloom_server.batching.curve import SIZES, Curve, rung_of
+from batchloom_server.batching.curve import Curve, rung_of
 from batchloom_server.batching.lanes import Lane
+from batchloom_server.batching.options import Options, alike, mixed
 from batchloom_server.batching.queues import Departure, Item, Reason
 
 _FIRST_SIZE = 8
@@ -21,21 +20,13 @@ _TOLERANCE = 0.01  # A smaller batch answers sooner, so it wins if its speed-up 
 _FORGOTTEN = 500  # In batches.
 _WINDOW = 256  # How many items are searched for rows of similar length.
 _TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
+_TRIAL_SHARE_AT_EASE = 0.003  # A better size is then not needed, and each delay is passed down the queue.
 _TRIAL_GAP = 16  # In batches.
 _WORTH_BATCHING = 1.05
-_WORTH_BATCHING_AT_EASE = 1.2  # A batch keeps its first members waiting, which a small gain does not make up for.
+_WORTH_A_WAIT = 1.2  # A batch keeps its first members waiting, which a small gain does not make up for.
 _LONG_BACKLOG = 16  # Arrivals at random seldom leave this many rows waiting, unless they are more than can be served.
 _WORTH_SHARING = 0.8
 _WORTH_A_PAUSE = 1.02
-
-
-@dataclass(frozen=True, slots=True)
-class _Options:
-    """The best batch of each of several sizes, smallest first."""
-
-    sizes: list[int]
-    costs: list[float]
-    speedups: list[float]
 
 
 def _is_at_ease[T: Item](lane: Lane[T]) -> bool:
@@ -43,38 +34,18 @@ def _is_at_ease[T: Item](lane: Lane[T]) -> bool:
     return lane.backlog.rows < _LONG_BACKLOG and not lane.backlog.queue.returns.are_reliable
 
 
-def _first_good(speedups: list[float], is_at_ease: bool) -> int:
-    if max(speedups) < (_WORTH_BATCHING_AT_EASE if is_at_ease else _WORTH_BATCHING) * speedups[0]:
+def _first_good(speedups: list[float]) -> int:
+    if max(speedups) < _WORTH_BATCHING * speedups[0]:
         return 0
     enough = max(speedups) * (1 - _TOLERANCE)
     return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
 
 
-def _sizes_up_to(most: int) -> list[int]:
-    return [*SIZES[: rung_of(most)], most]
-
-
-@functools.lru_cache(256)
-def _alike(curve: Curve, length: int, most: int) -> _Options:
-    """For rows that are all of one length."""
-    sizes = _sizes_up_to(most)
-    costs = [curve.cost(size, length, size * length) for size in sizes]
-    return _Options(sizes, costs, [size * costs[0] / cost for size, cost in zip(sizes, costs)])
-
-
-def _windows(curve: Curve, lengths: NDArray[np.int64], first: int, most: int) -> tuple[_Options, list[int]]:
-    """Among the runs of sorted `lengths` that hold row `first`, the best of each size, and where those begin."""
-    sizes = np.array(_sizes_up_to(min(most, len(lengths))))
-    # Each line of these tables is a size, and each column a place for the run, starting furthest to the right.
-    begins = np.clip(first - np.arange(sizes[-1]), np.maximum(first + 1 - sizes, 0)[:, None], None)
-    begins = np.minimum(begins, len(lengths) - sizes[:, None])
-    ends = begins + sizes[:, None]
-    totals = np.concatenate([[0], np.minimum(lengths, curve.cut_off).cumsum()])
-    alone = np.concatenate([[0], curve.costs(1, lengths, lengths).cumsum()])
-    costs = curve.costs(sizes[:, None], lengths[ends - 1], totals[ends] - totals[begins])
-    speedups = (alone[ends] - alone[begins]) / costs
-    best = np.arange(len(sizes)), speedups.round(6).argmax(axis=1)
-    return _Options(sizes.tolist(), costs[best].tolist(), speedups[best].tolist()), begins[best].tolist()
+def _harmless[T: Item](options: Options, lane: Lane[T]) -> int:
+    """How many of the options answer the first row no more slowly than the newest would be with no batching."""
+    head_start = (lane.backlog.newest[0] - lane.first().arrived) / lane.costs.level
+    room = lane.backlog.rows * options.costs[0] / lane.backlog.queue.workers() - head_start
+    return max(bisect.bisect(options.costs, room), 1)
 
 
 def _optimism(costs: Costs, size: int) -> float:
@@ -91,13 +62,17 @@ def _optimism(costs: Costs, size: int) -> float:
     return 1 + doubt / 2 if samples == 1 else 1.0
 
 
-def _pick[T: Item](options: _Options, lane: Lane[T]) -> int:
+def _pick[T: Item](options: Options, lane: Lane[T]) -> int:
     """The best option, or now and then another, since only a measurement can show that it has become better."""
     if len(options.sizes) == 1:
         return 0
     costs, is_at_ease = lane.costs, _is_at_ease(lane)
+    costs.savings += (_TRIAL_SHARE_AT_EASE if is_at_ease else _TRIAL_SHARE) * (costs.spent - costs.saved_up_to)
+    costs.saved_up_to = costs.spent
     hopes = [gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)]
-    best = _first_good(hopes, is_at_ease)
+    if is_at_ease and max(hopes) < _WORTH_A_WAIT * hopes[0]:
+        del hopes[_harmless(options, lane) :]
+    best = _first_good(hopes)
     # At ease, those in a queue of more than two are already the slowest to be answered, and are spared the trials.
     if costs.batches - costs.last_trial < _TRIAL_GAP or (is_at_ease and lane.backlog.rows > 2):
         return best
@@ -109,14 +84,14 @@ def _pick[T: Item](options: _Options, lane: Lane[T]) -> int:
     ]
     rungs = [costs.rungs.get(rung_of(size)) for size in options.sizes]
     ages = [costs.batches - (rung.last_batch if rung else 0) for rung in rungs]
-    trial = max(range(len(ages)), key=lambda index: (index != best) * ages[index] / losses[index])
+    # Sizes near the best are the likeliest to overtake it.
+    trial = max(range(len(ages)), key=lambda at: at != best and ages[at] / losses[at] / abs(at - best))
     # Savings are capped, or a long quiet spell would be followed by a long spell of trials.
-    earned = _TRIAL_SHARE * costs.spent
-    costs.trials_paid = max(costs.trials_paid, earned - losses[trial] - 4 * costs.peak)
-    if costs.trials_paid + losses[trial] > earned:
+    costs.savings = min(costs.savings, losses[trial] + 4 * costs.peak)
+    if costs.savings < losses[trial]:
         costs.last_trial += _TRIAL_GAP // 4
         return best
-    costs.trials_paid += losses[trial]
+    costs.savings -= losses[trial]
     costs.last_trial = costs.batches
     return trial
 
@@ -124,7 +99,7 @@ def _pick[T: Item](options: _Options, lane: Lane[T]) -> int:
 def _ceiling[T: Item](lane: Lane[T], curve: Curve, first: T, coming: int = 0) -> int:
     """The largest size to consider: not far past what has been measured, and not so large as to idle other workers."""
     queue = lane.backlog.queue
-    most = min(first.limit, max(2 * SIZES[max(lane.costs.rungs)], _FIRST_SIZE))
+    most = min(first.limit, max(2 * curve.most_rows, _FIRST_SIZE))
     workers, waiting = queue.workers(), lane.backlog.rows + coming
     share = -(-(waiting + queue.running_rows) // workers)
     if share < min(most, waiting):
@@ -143,13 +118,13 @@ def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
     else:
         most = min(most, _ceiling(lane, curve, first))
         length = first.length if curve.minds_length else curve.usual_length
-        plenty = _alike(curve, length, most)
-        target = plenty.sizes[_first_good(plenty.speedups, is_at_ease=False)]
+        plenty = alike(curve, length, most)
+        target = plenty.sizes[_first_good(plenty.speedups)]
         others = lane.in_turn(min(_WINDOW, 64 * target)) if curve.minds_length else []
         if any(item.length != length for item in others):
             size, offers = _by_length(lane, curve, others, most)
         else:
-            options = _alike(curve, length, min(most, lane.rows))
+            options = alike(curve, length, min(most, lane.rows))
             size = options.sizes[_pick(options, lane)]
             offers = _in_turn(lane, size)
 
@@ -194,7 +169,7 @@ def _by_length[T: Item](lane: Lane[T], curve: Curve, items: list[T], most: int) 
     owners = order.repeat(np.minimum([item.rows - item.place[item] for item in items], most)[order])
     first = int(owners.argmin())
     near = owners[max(first + 1 - most, 0) : first + most]
-    options, begins = _windows(curve, lengths[near], min(first, most - 1), most)
+    options, begins = mixed(curve, lengths[near], min(first, most - 1), most)
     index = _pick(options, lane)
     size = options.sizes[index]
     given = np.bincount(near[begins[index] : begins[index] + size]).tolist()
@@ -215,7 +190,7 @@ def is_worth_a_pause[T: Item](lane: Lane[T], now: int) -> bool:
     if without >= everyone:
         return False
     length = first.length if curve.minds_length else curve.usual_length
-    paused = _alike(curve, length, everyone)
+    paused = alike(curve, length, everyone)
     cost = paused.costs[-1] * lane.costs.level
     gain = _optimism(lane.costs, everyone) * paused.speedups[-1] * cost / (cost + returns.still_to_wait(now))
-    return gain > _WORTH_A_PAUSE * max(_alike(curve, length, without).speedups)
+    return gain > _WORTH_A_PAUSE * max(alike(curve, length, without).speedups)
