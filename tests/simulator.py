@@ -4,12 +4,13 @@ import heapq
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from batchloom_server.batching.scheduler import Queue, Scheduler, Slots
+from batchloom_server.ops.function import rows
 
 MS = 1_000_000
 
@@ -48,7 +49,22 @@ class Request:
     place: Any = None
     rows_done: int = 0
     ended: int | None = None
+    failed: bool = False
     refused: bool = False
+    """It failed before its deadline."""
+    has_begun: bool = False
+    strain: float = 0
+
+    def __post_init__(self):
+        self.request, self.pieces = self, [self]
+
+    def cut(self, lengths):
+        """Into a piece for each class of length, as the engine does."""
+        lengths = np.array(lengths)
+        groups = rows.groups([rows.length_classes(lengths)])
+        self.pieces = [replace(self, rows=len(group), length=int(lengths[group].max())) for group in groups]
+        for piece in self.pieces:
+            piece.request = self
 
 
 class Simulation:
@@ -68,13 +84,23 @@ class Simulation:
     def after(self, ms, action):
         heapq.heappush(self._events, (self.now + round(ms * MS), next(self._order), action))
 
-    def send(self, caller=None, rows=1, timeout=None, length=None, then=lambda: None):
-        length = length or (self.lengths(self.arrivals) if self.lengths else 0)
-        length = bucket(length) if self.padded else length
+    def send(self, caller=None, rows=1, timeout=None, length=None, mixed=False, then=lambda: None):
+        """With `mixed`, each row has a length of its own."""
+        length = self._length(length)
         request = Request(rows, self.now, timeout and self.now + round(timeout * MS), self.limit, caller, length, then)
         self.requests.append(request)
-        if self.scheduler.add(request, self.queue, length if self.padded else 0, False, self.now):
-            self._refuse(request)
+        if mixed:
+            request.cut([self._length() for _ in range(rows)])
+
+        def place(piece):
+            return self.queue, piece.length if self.padded else 0, False, self.now
+
+        request.strain = self.scheduler.strain(request.pieces, *place(request.pieces[0]))
+        is_barred = request.strain and not self.queue.gate(request, False).admits(request.strain, self.now)
+        if is_barred or any(self.scheduler.add(piece, *place(piece)) for piece in request.pieces):
+            self._fail(request)
+        elif timeout:
+            self.after(timeout, lambda: self._fail(request))
         return request
 
     def closed_loop(self, callers, turnaround=1.0, **request):
@@ -85,12 +111,12 @@ class Simulation:
             self.after(self.rng.uniform(0, turnaround), call)
         return self
 
-    def open_loop(self, per_second, seconds=math.inf, **request):
+    def open_loop(self, per_second, seconds=math.inf, callers=1, **request):
         until = self.now + seconds * 1000 * MS
 
         def arrive():
             if self.now < until:
-                self.send(**request)
+                self.send(len(self.requests) % callers, **request)
                 self.after(self.arrivals.expovariate(per_second / 1000), arrive)
 
         self.after(0, arrive)
@@ -104,8 +130,8 @@ class Simulation:
                 heapq.heappop(self._events)[2]()
             while batch := self.scheduler.take(self.now):
                 self._start(batch)
-            for request in self.scheduler.pop_hopeless():
-                self._refuse(request)
+            for piece in self.scheduler.pop_hopeless():
+                self._fail(piece.request)
             self.now = min(self._events[0][0] if self._events else end, self.scheduler.next_wakeup() or end, end)
         return self
 
@@ -122,8 +148,19 @@ class Simulation:
     def sizes(self):
         return [batch.rows for began, batch in self.batches if began >= self.since]
 
-    def _refuse(self, request):
-        request.refused = True
+    def _length(self, given=None):
+        length = given or (self.lengths(self.arrivals) if self.lengths else 0)
+        return bucket(length) if self.padded else length
+
+    def _fail(self, request):
+        if request.failed or request.ended:
+            return
+        if request.strain and request.has_begun:
+            self.queue.gate(request, False).lost(request.strain, self.now)
+        for piece in request.pieces:
+            if piece.place is not None:
+                self.scheduler.remove(piece, self.now)
+        request.failed, request.refused = True, self.now < (request.deadline or math.inf)
         request.then()
 
     def _start(self, batch):
@@ -132,13 +169,17 @@ class Simulation:
         if self.rng.random() < self.noise / 5:  # Something else took the core.
             cost += min(2 * cost, 40)
         self.batches.append((self.now, batch))
+        requests = [item.request for item in batch.items]
+        for request in requests:
+            request.has_begun = True
 
         def finish():
             self.scheduler.release(batch, round(cost * MS), self.now)
-            for request, size in zip(batch.items, batch.sizes):
+            for request, size in zip(requests, batch.sizes):
                 request.rows_done += size
                 if request.rows_done == request.rows:
                     request.ended = self.now
-                    request.then()
+                    if not request.failed:
+                        request.then()
 
         self.after(cost + self.hand_off, finish)

@@ -86,6 +86,40 @@ async def test_a_deadline_flushes_the_batch_earlier_once_batches_are_known_to_co
 
 
 @pytest.mark.parametrize("stream", [True, False])
+async def test_once_a_begun_request_is_lost_those_that_would_be_are_refused_on_arrival(stream):
+    clock, loop = FakeClock(), asyncio.get_running_loop()
+
+    async def pass_ten_seconds():
+        clock.advance(10 * SECOND)
+
+    def ten_seconds_each(x):
+        asyncio.run_coroutine_threadsafe(pass_ten_seconds(), loop).result()
+        return {"y": x}
+
+    async def burst(*timeouts, rows=4):
+        """For each call: R if it was refused before any time had passed, L if it failed later, or else a dot."""
+        with server.holding("slow"):
+            asked = [server.client.call("slow", {"x": scores(rows, 1)}, timeout=timeout) for timeout in timeouts]
+            calls = [await server.queue(call) for call in asked]
+            admitted = server.engine.request_count
+            await until(lambda: sum(not call.done() for call in calls) == admitted)
+            refusals = [call.done() for call in calls]
+        ends = await asyncio.gather(*calls, return_exceptions=True)
+        await until(server.is_at_rest)
+        assert all(end.code.name == "DEADLINE_EXCEEDED" for end in ends if isinstance(end, Exception))
+        return "".join("R" if no else "L" if isinstance(end, Exception) else "." for no, end in zip(refusals, ends))
+
+    ops = {"slow": {"function": ten_seconds_each, "max_batch_size": 1}}
+    async with local_server(clock, stream=stream, ops=ops) as server:
+        assert await burst(9000) == "."  # Teaches it the cost.
+        assert await burst(*[238] * 8) == ".....LLL"  # The sixth comes so close that it is begun.
+        assert await burst(*[238] * 8, *[500] * 5) == ".....RRR....."
+        clock.advance(1000 * SECOND)
+        assert await burst(*[238] * 6) == ".....L"
+        assert await burst(9000, 100, rows=20) == ".R"  # It would need too long even alone.
+
+
+@pytest.mark.parametrize("stream", [True, False])
 async def test_a_short_timeout_beats_a_long_batch_timeout(launch, stream):
     with launch(batch_timeout_micros=60 * SECOND) as server:
         async with server.client(stream=stream) as client:

@@ -181,14 +181,35 @@ def test_at_twice_capacity_most_of_the_peak_is_answered_in_time(curve, size):
     assert len(simulation.answered()) > 0.9 * len(ran)  # Little is spent on answers that come too late.
 
 
-@pytest.mark.parametrize("callers", [1, 64])
-@pytest.mark.parametrize(("curve", "size"), [("linear", None), ("worse than linear", None), ("linear", 1)])
-def test_under_overload_requests_that_take_several_batches_are_finished_or_not_begun(curve, size, callers):
-    peak = Simulation(curve, size).closed_loop(16, rows=8).run(3).run(3).rate()
-    simulation = Simulation(curve, size)
-    for caller in range(callers):
-        simulation.open_loop(3 * peak / 8 / callers, rows=8, timeout=250, caller=caller)
-    assert simulation.run(5).run(5).rate() > 0.8 * peak
+@pytest.mark.parametrize("callers", [1, 8, 64])
+@pytest.mark.parametrize(
+    ("curve", "size", "mixed"),
+    [("linear", 1, False), ("worse than linear", None, False), ("best at 8", None, True), ("longest row", None, True)],
+)
+def test_under_overload_requests_that_take_several_batches_are_finished_or_not_begun(curve, size, mixed, callers):
+    peak = Simulation(curve, size, lengths=skewed).closed_loop(16, rows=8, mixed=mixed).run(3).run(5).rate()
+    simulation = Simulation(curve, size, lengths=skewed)
+    simulation.open_loop(2 * peak / 8, callers=callers, rows=8, mixed=mixed, timeout=800)
+    assert simulation.run(4).run(5).rate() > 0.8 * peak
+
+
+def test_a_burst_that_just_fits_its_timeouts_is_answered_though_another_caller_keeps_running_out_of_time():
+    simulation = Simulation("linear", 1, noise=0)
+    simulation.cold = lambda rows: 0
+    simulation.open_loop(40, seconds=2, rows=8, timeout=100).run(2)
+    assert any(request.failed and request.has_begun for request in simulation.requests)
+    burst = [simulation.send("patient", rows=8, timeout=2300) for _ in range(50)]
+    simulation.run(3)
+    assert not any(request.failed for request in burst)
+
+
+def test_a_request_of_a_few_batches_keeps_its_turn_when_taking_turns_would_make_it_late():
+    simulation = Simulation("linear", 1, noise=0)
+    for caller in range(30):
+        simulation.closed_loop(1, caller=caller)
+    hurried = simulation.run(2).send("hurried", rows=8, timeout=400)
+    simulation.run(1)
+    assert not hurried.failed
 
 
 def test_a_caller_in_a_hurry_gets_small_batches_among_patient_ones():

@@ -16,9 +16,10 @@ from batchloom_server.batching.queues import Departure, Item, Queue, Reason
 class Line[T: Item](OrderedDict[T, int]):
     """One caller's items, oldest first, each with how many of its rows have left."""
 
-    __slots__ = ("caller", "lane")
+    __slots__ = ("caller", "lane", "rows")
     caller: Hashable
     lane: Lane[T]
+    rows: int
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +88,7 @@ class Lane[T: Item]:
 
     def open_line(self, caller: Hashable) -> Line[T]:
         line: Line[T] = Line()
-        line.caller, line.lane = caller, self
+        line.caller, line.lane, line.rows = caller, self, 0
         self.lines[caller] = line
         self.backlog.turns.setdefault(caller, OrderedDict())[self] = line
         return line

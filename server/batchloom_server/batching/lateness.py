@@ -1,9 +1,13 @@
 """Fits batches to their members' deadlines. Times are in nanoseconds."""
 
+import math
+from collections.abc import Hashable, Sequence
+
 from batchloom_server.batching.costs import Costs
 from batchloom_server.batching.curve import rung_of
 from batchloom_server.batching.lanes import Backlog
 from batchloom_server.batching.queues import Departure, Item, Queue
+from batchloom_server.batching.sizing import target_size
 
 _MIN_MARGIN = 2_000_000
 _MAX_MARGIN = 250_000_000
@@ -39,11 +43,38 @@ def _budget(item: Item, now: int) -> float:
     return (item.deadline - now - margin) / _SAFETY
 
 
-def _time_for[T: Item](batch: Departure[T], item: Item, rows: int) -> float:
-    """What `rows` of an item that takes several batches will cost, or 0 if that size has not been measured."""
-    size, length = min(batch.target_size or item.limit, rows), item.length if batch.queue.self_sizing else 0
-    rung = batch.costs.rungs.get(rung_of(size))
-    return batch.costs.predict(size, length, size * length) * rows / size if rung and rung.measured > 1 else 0.0
+def _time_for(costs: Costs, size: int, length: int, rows: int) -> float:
+    """What `rows` will cost in batches of `size`."""
+    return costs.predict(size, length, size * length) * rows / size
+
+
+def _is_measured(costs: Costs, size: int) -> bool:
+    rung = costs.rungs.get(rung_of(size))
+    return rung is not None and rung.measured > 1
+
+
+def strain[T: Item](pieces: Sequence[T], backlog: Backlog[T], signature: Hashable, now: int) -> float:
+    """The share of its time that a request of several batches would take, or infinity if it needs more even alone."""
+    first, queue, rows = pieces[0], backlog.queue, sum([piece.rows for piece in pieces])
+    if first.deadline is None or queue.in_order or (len(pieces) == 1 and rows <= first.limit and not queue.self_sizing):
+        return 0.0
+    costs = queue.costs(signature, first.length)
+    if (curve := costs.curve()) is None:
+        return 0.0
+    size, length = first.limit, 0
+    if queue.self_sizing:
+        size = target_size(curve, curve.usual_length, min(size, 2 * curve.most_rows))
+        length = sum([piece.rows * piece.length for piece in pieces]) // rows
+    if len(pieces) == 1 and rows <= size:
+        return 0.0
+    time_left = (first.deadline - now) * queue.workers()
+    own, a_row = _time_for(costs, size, length, rows), _time_for(costs, size, curve.usual_length, 1)
+    if own >= time_left and _is_measured(costs, size):
+        return math.inf
+    lines = backlog.turns.get(first.caller)
+    callers = len(backlog.turns) + (not lines)
+    in_turns = callers * (own + a_row * sum([line.rows for line in lines.values()]) if lines else own)
+    return min(in_turns, own + a_row * backlog.rows) / time_left
 
 
 def keeps_its_turn[T: Item](batch: Departure[T], callers: int, now: int) -> bool:
@@ -52,7 +83,8 @@ def keeps_its_turn[T: Item](batch: Departure[T], callers: int, now: int) -> bool
     rows = item.rows - batch.starts[0] - batch.sizes[0]
     if item.deadline is None or callers < 2 or not 0 < rows <= _MOST_ROWS_OUT_OF_TURN:
         return False
-    return callers * _time_for(batch, item, rows) > _budget(item, now)
+    size, length = min(batch.target_size or item.limit, rows), item.length if batch.queue.self_sizing else 0
+    return _is_measured(batch.costs, size) and callers * _time_for(batch.costs, size, length, rows) > _budget(item, now)
 
 
 def shape[T: Item](batch: Departure[T], backlog: Backlog[T], now: int) -> list[T]:
@@ -60,16 +92,6 @@ def shape[T: Item](batch: Departure[T], backlog: Backlog[T], now: int) -> list[T
     queue, costs, items = batch.queue, batch.costs, batch.items
     soonest = min([item.deadline for item in items if item.deadline is not None], default=_NEVER)
     rows = sum(batch.sizes)
-    # To begin what cannot be finished takes the time of those behind it. With nobody behind, it tests the estimate.
-    unfinishable = soonest < _NEVER and [
-        item
-        for item, start, size in zip(items, batch.starts, batch.sizes)
-        if not start
-        and size < item.rows < backlog.rows
-        and _time_for(batch, item, item.rows) > _budget(item, now) * queue.workers()
-    ]
-    if unfinishable:
-        return unfinishable
     if soonest - now > 4 * max(costs.peak, rows * costs.row_cost) + _MIN_MARGIN or queue.in_order:
         return []
     hopeless = [

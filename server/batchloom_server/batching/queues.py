@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from batchloom_server.batching.costs import Costs
+from batchloom_server.batching.gate import Gate
 from batchloom_server.batching.returns import Returns
 
 _MAX_SIGNATURES = 1024
@@ -59,6 +60,7 @@ class Queue:
     running_rows: int = field(default=0, init=False)
     row_cost: float = field(default=0.0, init=False)
     returns: Returns = field(default_factory=Returns, init=False)
+    _gates: dict[tuple[bool, int], Gate] = field(default_factory=dict, init=False)
     _costs: dict[Hashable, Costs] = field(default_factory=dict, init=False)
 
     def padded(self, rows: int) -> int:
@@ -73,6 +75,11 @@ class Queue:
 
     def workers(self) -> int:
         return max(min([slots.capacity for slots in self.slots]), 1)
+
+    def gate(self, item: Item, low: bool) -> Gate:
+        assert item.deadline is not None
+        timeout = item.deadline - item.arrived
+        return self._gates.setdefault((low, timeout.bit_length()), Gate(timeout))
 
     def costs(self, signature: Hashable, length: int) -> Costs:
         """Signatures whose rows have lengths are taken to differ only in those, and learn together."""

@@ -7,7 +7,7 @@ looks at more of a backlog than a few batches' worth.
 
 import bisect
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from batchloom_proto.deadlines import Deadlines
 from batchloom_server.batching import lateness, sizing
@@ -71,6 +71,12 @@ class Scheduler[T: Item]:
         timer, pause = self._timers.earliest(), self._paused_until
         return timer if pause is None else pause if timer is None else min(timer, pause)
 
+    def strain(self, pieces: Sequence[T], queue: Queue, signature: Hashable, low: bool, now: int) -> float:
+        """That of a request, for its queue's gate, or 0 if it is no concern of the gate's."""
+        backlog = self._backlogs[low].get(queue)
+        # With nobody to lose by it, even a request that seems hopeless is run, which tests the estimate.
+        return 0.0 if backlog is None else lateness.strain(pieces, backlog, signature, now)
+
     def add(self, item: T, queue: Queue, signature: Hashable, low: bool, now: int) -> Refusal | None:
         backlog = self._backlogs[low].get(queue)
         lane = None if backlog is None else backlog.lanes.get(signature)
@@ -94,6 +100,7 @@ class Scheduler[T: Item]:
         caller = None if queue.in_order else item.caller
         item.place = line = lane.lines.get(caller) or lane.open_line(caller)
         line[item] = 0
+        line.rows += rows
         lane.rows += rows
         backlog.rows += rows
         backlog.newest = item.arrived, deadline
@@ -270,6 +277,7 @@ class Scheduler[T: Item]:
         held, lines = self._held, lane.lines
         for item, size in zip(items, sizes):
             line: Line[T] = item.place
+            line.rows -= size
             if size != item.rows and line[item] + size != item.rows:
                 line[item] += size
             else:

@@ -41,6 +41,12 @@ def _first_good(speedups: list[float]) -> int:
     return next(index for index, speedup in enumerate(speedups) if speedup >= enough)
 
 
+def target_size(curve: Curve, length: int, most: int) -> int:
+    """The best size when there are plenty of rows of this length."""
+    plenty = alike(curve, length, most)
+    return plenty.sizes[_first_good(plenty.speedups)]
+
+
 def _harmless[T: Item](options: Options, lane: Lane[T]) -> int:
     """How many of the options answer the first row no more slowly than the newest would be with no batching."""
     head_start = (lane.backlog.newest[0] - lane.first().arrived) / lane.costs.level
@@ -118,8 +124,7 @@ def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
     else:
         most = min(most, _ceiling(lane, curve, first))
         length = first.length if curve.minds_length else curve.usual_length
-        plenty = alike(curve, length, most)
-        target = plenty.sizes[_first_good(plenty.speedups)]
+        target = target_size(curve, length, most)
         others = lane.in_turn(min(_WINDOW, 64 * target)) if curve.minds_length else []
         if any(item.length != length for item in others):
             size, offers = _by_length(lane, curve, others, most)

@@ -87,7 +87,13 @@ class Admission:
                 self._cut(task)
             except BatchloomError as error:
                 return error.copy()
-        for piece in task.pieces or (task,):
+        pieces = task.pieces or (task,)
+        if task.deadline is not None and task.rows > 1:
+            task.strain = scheduler.strain(pieces, queue, pieces[0].plan.signature, low, now)
+            if task.strain and not queue.gate(task, low).admits(task.strain, now):
+                ledger.unqueue(task)
+                return TOO_LATE
+        for piece in pieces:
             refusal = scheduler.add(piece, queue, piece.plan.signature, low, now)
             if refusal is Refusal.FULL and not task.pieces and queue.can_run():
                 self._dispatch()  # One message can fill a lane before idle workers have had a chance to take from it.

@@ -92,6 +92,7 @@ class Task(Piece):
         "position",
         "route",
         "running",
+        "strain",
     )
 
     parts: list[tuple[Part, Ride]]
@@ -121,6 +122,8 @@ class Task(Piece):
         self.running = 0
         """How many batches hold rows of it."""
         self.done = False
+        self.strain = 0.0
+        """With which it passed its queue's gate, if it had to."""
 
     @property
     def task(self) -> Task:
