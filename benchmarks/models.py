@@ -102,7 +102,7 @@ async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
     for callers in CALLERS:
         tallies = found[callers] = {op: served.tally(op) for op in [DEFAULT, *_rivals(workload, callers)]}
         # Short rounds, taken in turn, spread the machine's changes of pace over all the contenders.
-        rounds, seconds = {2: (4, 0.7), 16: (2, 1.5)}.get(callers, (1, 3.0))
+        rounds, seconds = {2: (16, 0.3), 16: (3, 1.5)}.get(callers, (1, 3.0))
         seconds *= served.effort
         pace = await _pace(served, callers)
         count = max(seconds * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
@@ -175,7 +175,7 @@ async def against_peers(served: Served) -> None:
             key = max((key for key in trials if key[0] == peer), key=lambda key: trials[key].rate)
             tallies[peer, f"size {key[1]}"] = Tally(sends[key])
         offline = dict.fromkeys(OFFLINE_SIZES[few], 0.0)
-        rounds = 1 if quick else 2
+        rounds = 1 if quick else 3
         for _ in range(rounds):
             await _in_turn([tally.closed_loop(workload.requests, callers) for tally in tallies.values()])
             for size in offline:
@@ -196,9 +196,9 @@ async def real_model(make: Callable[[], Workload], report: Report, effort: float
     workload = make()
     async with _serving(workload, report, effort) as served:
         await against_fixed_sizes(served, _in_turn)
-        if make is workloads.embedding:
-            await open_loops(served, _in_turn, timeout=0.15, seconds=10)
         if workload.offline:
+            # A request of several rows takes as much longer, so it gets more time, and the loops run longer.
+            await open_loops(served, _in_turn, timeout=0.15 * workload.rows, seconds=10 * workload.rows**0.5)
             await against_peers(served)
         else:
             for row in report.rows:
@@ -210,14 +210,10 @@ HEADLINES = {"default": {"how": "defaults"}, "size 1": {"server": "batching off"
 
 
 async def simulated(report: Report, effort: float) -> None:
-    async def measure(curve: str) -> None:
-        async with two_at_once, _serving(workloads.simulated(curve), report, effort) as served:
+    for curve in models_ops.CURVES:  # One at a time, since one's bursts would hold up another's arrivals.
+        async with _serving(workloads.simulated(curve), report, effort) as served:
             await against_fixed_sizes(served, _together)
-            await open_loops(served, _together, timeout=0.15, seconds=8)
-
-    two_at_once = asyncio.Semaphore(2)
-    await measure("flat")  # Alone, since its thousands of requests a second would hold up another's.
-    await asyncio.gather(*(measure(curve) for curve in models_ops.CURVES if curve != "flat"))
+            await open_loops(served, _together, timeout=0.15, seconds=16)
 
 
 async def burst(report: Report, effort: float) -> None:

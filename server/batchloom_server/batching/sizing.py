@@ -29,11 +29,6 @@ _WORTH_SHARING = 0.8
 _WORTH_A_PAUSE = 1.02
 
 
-def _is_at_ease[T: Item](lane: Lane[T]) -> bool:
-    """Whether the workers keep up, so that faster batches would answer no more requests and only waits matter."""
-    return lane.backlog.rows < _LONG_BACKLOG and not lane.backlog.queue.returns.are_reliable
-
-
 def _first_good(speedups: list[float]) -> int:
     if max(speedups) < _WORTH_BATCHING * speedups[0]:
         return 0
@@ -48,10 +43,11 @@ def target_size(curve: Curve, length: int, most: int) -> int:
 
 
 def _harmless[T: Item](options: Options, lane: Lane[T]) -> int:
-    """How many of the options answer the first row no more slowly than the newest would be with no batching."""
+    """How many of the options answer the first row no more slowly than the newest would be with no batching, or are
+    short beside the backlog, which has to shrink somehow."""
     head_start = (lane.backlog.newest[0] - lane.first().arrived) / lane.costs.level
-    room = lane.backlog.rows * options.costs[0] / lane.backlog.queue.workers() - head_start
-    return max(bisect.bisect(options.costs, room), 1)
+    unbatched = lane.backlog.rows * options.costs[0] / lane.backlog.queue.workers()
+    return max(bisect.bisect(options.costs, max(unbatched - head_start, unbatched / 4)), 1)
 
 
 def _optimism(costs: Costs, size: int) -> float:
@@ -72,11 +68,12 @@ def _pick[T: Item](options: Options, lane: Lane[T]) -> int:
     """The best option, or now and then another, since only a measurement can show that it has become better."""
     if len(options.sizes) == 1:
         return 0
-    costs, is_at_ease = lane.costs, _is_at_ease(lane)
+    costs, at_own_pace = lane.costs, not lane.backlog.queue.returns.are_reliable
+    is_at_ease = at_own_pace and lane.backlog.rows < _LONG_BACKLOG  # Faster batches would answer no more requests.
     costs.savings += (_TRIAL_SHARE_AT_EASE if is_at_ease else _TRIAL_SHARE) * (costs.spent - costs.saved_up_to)
     costs.saved_up_to = costs.spent
     hopes = [gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)]
-    if is_at_ease and max(hopes) < _WORTH_A_WAIT * hopes[0]:
+    if at_own_pace and max(hopes) < _WORTH_A_WAIT * hopes[0]:
         del hopes[_harmless(options, lane) :]
     best = _first_good(hopes)
     # At ease, those in a queue of more than two are already the slowest to be answered, and are spared the trials.
