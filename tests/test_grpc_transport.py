@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mmap
 import socket
 import threading
 import time
@@ -161,7 +162,6 @@ async def test_a_handler_sees_headers_timeout_and_connection_and_only_its_first_
 
 async def test_cancelling_5000_calls_harms_no_other_on_their_connection(served):
     survivor = served.call("Hold", b"survivor")
-    await until(lambda: served.held)  # Until the server has read one of a connection's calls, it takes them for large.
     leavers = [served.call("Hold") for _ in range(5000)]
     await until(lambda: len(served.held) == 5001)
     for call in leavers:
@@ -249,15 +249,13 @@ async def test_slow_senders_hold_back_only_their_own_connection_and_only_for_a_w
         await until(lambda: client.ended == {behind, *stalled})
 
 
-async def test_one_small_call_shows_that_a_connections_burst_is_not_of_large_ones(served):
+async def test_a_new_connections_burst_is_answered_though_all_its_headers_come_first(served):
     async with raw_client(served.target) as client:
-        client.call("/t/Hold", framed(b""))
-        await until(lambda: served.held)
         calls = [client.call("/t/Hold", b"", is_whole=False) for _ in range(2000)]
         await until(lambda: served.traffic.unread_calls + served.traffic.shed_calls > 1900)
         for call in calls:
             client.send(call, framed(b""), is_last=True)
-        await until(lambda: len(served.held) + served.traffic.shed_calls == 2001)
+        await until(lambda: len(served.held) + served.traffic.shed_calls == 2000)
         assert not served.traffic.shed_calls
 
 
@@ -274,11 +272,14 @@ async def test_calls_that_wait_to_be_read_are_bounded_and_do_not_outlast_their_d
         assert (traffic.unread_calls, traffic.shed_calls + traffic.expired_calls, served.turns) == (100, 31, [])
 
 
-async def test_the_windows_of_waiting_calls_come_to_half_the_budget_at_most(monkeypatch):
+async def test_once_memory_grows_the_windows_of_waiting_calls_come_to_half_the_budget_at_most(monkeypatch):
     monkeypatch.setattr(intake, "SLOW_SECONDS", 100)
     async with serving(max_bytes=64 * MIB) as served, raw_client(served.target) as client:
         served.stall_reads(client, 100)  # A new connection's messages are guessed at 1/64 of the budget.
-        await until(lambda: served.traffic.shed_calls == 100 - 4 - 32)
+        await until(lambda: served.traffic.unread_calls == 100 - 4)
+        with mmap.mmap(-1, 100 * MIB) as arrived:  # Unlike the heap, this has no freed pages to use again.
+            arrived[:: mmap.PAGESIZE] = bytes(100 * MIB // mmap.PAGESIZE)
+            await until(lambda: served.traffic.shed_calls == 100 - 4 - 32)
         assert served.traffic.unread_calls == 32
         assert await served.call("Echo", b"other") == b"other"
 

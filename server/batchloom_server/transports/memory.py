@@ -1,14 +1,22 @@
-"""Gives freed memory back to the system after a burst. glibc would keep most of it for good."""
+"""The process's own memory."""
 
 import ctypes
 import time
+
+import psutil
 
 _PERIOD_SECONDS = 2.0
 _CALM_CORES = 0.25  # A busy process would only have to fault the same pages in again.
 _REPEAT_SECONDS = 10.0
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 class Trimmer:
+    """Gives freed memory back to the system after a burst. glibc would keep most of it for good."""
+
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._checked, self._cpu_seconds = time.monotonic(), time.process_time()

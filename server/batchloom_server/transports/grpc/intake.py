@@ -1,7 +1,9 @@
 """Decides when a unary call's request is read, and sheds the calls that cannot be served.
 
 gRPC holds up to one receive window of an unread call. Once a read starts, it takes the whole message, and only then
-tells its size. So both count for a guess, made from the last messages of the same connection and method.
+tells its size. So both count for a guess, made from the last messages of the same connection and method. A new
+connection has none, and may send thousands of calls' headers before any message. Its calls count only once the
+process's memory shows that they are large.
 
 A turn starts only as many reads as it can handle in a few milliseconds. A backlog therefore waits here, where it is
 counted, connections take turns, and a call is refused while its caller can still try elsewhere.
@@ -14,6 +16,7 @@ from grpc import StatusCode
 
 from batchloom_proto import errors
 from batchloom_proto.errors import BatchloomError
+from batchloom_server.transports import memory
 from batchloom_server.transports.grpc import binding
 from batchloom_server.transports.grpc.binding import Event
 from batchloom_server.transports.grpc.shared import Shared
@@ -28,6 +31,8 @@ _FEWEST_READS, _MOST_READS, _READ_BYTES = 4, 64, 4 * 2**20  # For each source at
 _FIRST_GUESS = 8 * 2**20
 _SMALL_BYTES = 2**16  # Messages this small are read however full the server is. The engine may still refuse them.
 _FORGET_SECONDS = 10.0
+_WATCH_SECONDS = 0.01
+_CALL_BYTES = 32 * 1024  # What gRPC holds for a call, besides its message.
 
 _NO_MESSAGE = BatchloomError(StatusCode.UNIMPLEMENTED, "the method takes one request message, and the call had none")
 
@@ -47,6 +52,9 @@ class Intake:
         """The most for all waiting calls, and for one source's unsent replies, so that there is room for the rest."""
         self._reserved_bytes = 0
         self._seconds_left = _TURN_SECONDS
+        self._is_watching = False
+        self._has_swollen = False
+        """Whether memory has grown by too much while calls of unknown size have been waiting."""
 
     def begin_turn(self) -> bool:
         """Whether more calls could be read than this turn has time for."""
@@ -71,15 +79,15 @@ class Intake:
             self._read(source, call, call.arrived)
         elif source.guess > _SMALL_BYTES and shared.budget.held_bytes >= shared.budget.max_bytes:
             self._shed(call, f"it holds its --max-queued-bytes of {shared.budget.max_bytes}")
-        elif len(source.waiting) >= _FEWEST_READS and (
-            shared.traffic.unread_calls >= shared.budget.max_requests or self._waiting_bytes >= self._share_bytes
-        ):
+        elif len(source.waiting) >= _FEWEST_READS and shared.traffic.unread_calls >= shared.budget.max_requests:
             self._shed(call, f"{shared.traffic.unread_calls} calls are waiting to be read")
         else:
             source.waiting.append(call)
             shared.traffic.unread_calls += 1
             self._blocked[source] = None
             self._recount(source)
+            if not source.has_sent and not self._is_watching and len(source.waiting) > _FEWEST_READS:
+                self._watch(memory.resident_bytes())
 
     def sweep(self) -> None:
         """Call a few times a second."""
@@ -106,9 +114,26 @@ class Intake:
         self._sources.clear()
 
     def _recount(self, source: Source) -> None:
-        waiting_bytes = len(source.waiting) * min(source.guess, self._window_bytes)
-        self._waiting_bytes += waiting_bytes - source.waiting_bytes
-        source.waiting_bytes = waiting_bytes
+        """Count the source's waiting calls, and shed the newest if they have come to more than there is room for."""
+        waiting, traffic = source.waiting, self._shared.traffic
+        each = min(source.guess, self._window_bytes) if source.has_sent or self._has_swollen else 0
+        room = source.waiting_bytes + max(self._share_bytes - self._waiting_bytes, 0)
+        while len(waiting) * each > room and len(waiting) > _FEWEST_READS:
+            traffic.unread_calls -= 1
+            self._shed(waiting.pop(), f"{traffic.unread_calls} calls are waiting to be read")
+        self._waiting_bytes += len(waiting) * each - source.waiting_bytes
+        source.waiting_bytes = len(waiting) * each
+
+    def _watch(self, resident_before: int) -> None:
+        """Messages that arrive for calls that are not being read make no events, so this runs on a timer."""
+        unknown = [source for source in self._blocked if not source.has_sent]
+        self._is_watching = bool(unknown)
+        allowed = self._share_bytes + _CALL_BYTES * self._shared.traffic.unread_calls
+        self._has_swollen = bool(unknown) and (self._has_swollen or memory.resident_bytes() - resident_before > allowed)
+        for source in unknown:
+            self._recount(source)
+        if unknown:
+            self._shared.loop.call_later(_WATCH_SECONDS, self._watch, resident_before)
 
     def _has_room(self, source: Source) -> bool:
         if source.unsent_bytes > self._share_bytes:
