@@ -112,6 +112,15 @@ def test_a_batch_does_not_take_rows_that_the_next_one_needs(seed):
     assert sorted_ms / 5000 > 0.75
 
 
+@pytest.mark.parametrize(("ms_a_byte", "is_sorted"), [(0.01, True), (0.00002, False)])
+def test_rows_are_sorted_only_if_that_saves_more_than_it_takes(ms_a_byte, is_sorted):
+    simulation = Simulation(lambda lengths: 0.2 + ms_a_byte * len(lengths) * max(lengths), lengths=skewed, noise=0)
+    simulation.cold = lambda rows: 0
+    simulation.closed_loop(256).run(0.5)
+    left = [item.arrived for _, batch in simulation.batches[-10:] for item in batch.items]
+    assert (left != sorted(left)) == is_sorted
+
+
 def test_very_long_rows_that_the_function_truncates_do_not_mislead_it():
     def lengths(rng):
         return rng.randrange(1000, 100_000) if rng.random() < 0.1 else skewed(rng)

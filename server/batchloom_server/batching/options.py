@@ -27,9 +27,14 @@ def _rungs_up_to(most: int) -> list[int]:
     return [*SIZES[: rung_of(most)], most]
 
 
-@functools.lru_cache(256)
 def alike(curve: Curve, length: int, most: int) -> Options:
-    """For rows that are all of one length."""
+    """For rows that are all of about one length. Its top three bits are near enough, and let answers be reused."""
+    dropped = max(length.bit_length() - 3, 0)
+    return _alike(curve, length >> dropped << dropped, most)
+
+
+@functools.lru_cache(1024)
+def _alike(curve: Curve, length: int, most: int) -> Options:
     sizes = _rungs_up_to(most)
     costs = [curve.cost(size, length, size * length) for size in sizes]
     return Options(sizes, costs, [size * costs[0] / cost for size, cost in zip(sizes, costs)])

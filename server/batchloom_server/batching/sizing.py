@@ -19,6 +19,7 @@ _FIRST_SIZE = 8
 _TOLERANCE = 0.01  # A smaller batch answers sooner, so it wins if its speed-up is this close to the best.
 _FORGOTTEN = 500  # In batches.
 _WINDOW = 256  # How many items are searched for rows of similar length.
+_PLANNING = 1_000_000  # About what that search takes, in nanoseconds.
 _TRIAL_SHARE = 0.015  # At most this share of compute is lost to measuring other sizes again.
 _TRIAL_SHARE_AT_EASE = 0.001  # A better size is then not needed, and each delay is passed down the queue.
 _TRIAL_GAP = 16  # In batches.
@@ -122,13 +123,14 @@ def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
         most = min(most, _ceiling(lane, curve, first))
         length = first.length if curve.minds_length else curve.usual_length
         target = target_size(curve, length, most)
-        others = lane.in_turn(min(_WINDOW, 64 * target)) if curve.minds_length else []
-        if any(item.length != length for item in others):
-            size, offers = _by_length(lane, curve, others, most)
+        offers = _in_turn(lane, most) if curve.minds_length else []
+        if len(offers) > 1 and _cost_of_mixing(curve, offers) > _PLANNING:
+            size, offers = _by_length(lane, curve, lane.in_turn(min(_WINDOW, 64 * target)), most)
         else:
             options = alike(curve, length, min(most, lane.rows))
             size = options.sizes[_pick(options, lane)]
-            offers = _in_turn(lane, size)
+            if not offers or size < options.sizes[-1]:
+                offers = _in_turn(lane, size)
 
     batch: Departure[T] = lane.departure(Reason.TIMEOUT, [], [], [])
     room = size
@@ -161,6 +163,13 @@ def _in_turn[T: Item](lane: Lane[T], size: int) -> list[tuple[T, int]]:
         offers.append((item, rows))
         size -= rows
     return offers
+
+
+def _cost_of_mixing[T: Item](curve: Curve, offers: list[tuple[T, int]]) -> float:
+    """How much more these rows cost together than as many of their average length would."""
+    sizes, lengths = [size for _, size in offers], [int(min(item.length, curve.cut_off)) for item, _ in offers]
+    rows, total = sum(sizes), int(math.sumprod(sizes, lengths))
+    return curve.cost(rows, max(lengths), total) - curve.cost(rows, total // rows, total)
 
 
 def _by_length[T: Item](lane: Lane[T], curve: Curve, items: list[T], most: int) -> tuple[int, list[tuple[T, int]]]:
