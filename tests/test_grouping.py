@@ -32,12 +32,15 @@ def test_each_option_is_the_run_of_its_rung_that_leaves_the_cheapest_plan(seed):
         cuts = range(begin + 1, min(begin + most, end) + 1)
         return min((cost(begin, cut) + cheapest(cut, end) for cut in cuts), default=0)
 
-    def plan(begin, size):
+    def rest(begin, end, rows_on_its_side):
         company = [size for size in SIZES if size < most] + [most]
-        others = lengths[:begin] + lengths[begin + size :]
-        ideal = sum(min(curve.cost(rows, length, rows * length) / rows for rows in company) for length in others)
-        rest = cheapest(0, begin) + cheapest(begin + size, len(lengths))
-        return cost(begin, begin + size) + rest + options._HOPE * (ideal - rest)
+        ideal = sum(min(curve.cost(n, length, n * length) / n for n in company) for length in lengths[begin:end])
+        hope = options._HOPE_IN_A_CROWD if rows_on_its_side + 1 >= most else options._HOPE
+        return hope * ideal + (1 - hope) * cheapest(begin, end)
+
+    def plan(begin, size):
+        end, count = begin + size, len(lengths)
+        return rest(0, begin, first) + cost(begin, end) + rest(end, count, count - first - 1)
 
     best = {}
     for begin in range(first + 1):

@@ -43,6 +43,8 @@ class Costs:
         whichever size was in use."""
         self.savings = 0.0
         """Kept for the sizing policy: the time that it may lose to trying other sizes."""
+        self.owed = 0.0
+        """What the batch just chosen will lose if it is a trial. Deadlines may yet have it chosen anew."""
         self.saved_up_to = self.last_trial = 0
         self._curve: Curve | None = None
         self._began = 0  # What had been spent when the oldest sample was taken.
@@ -51,6 +53,9 @@ class Costs:
         self._fits = 0
         self._shocks = 0  # How many batches in a row have cost under half or over twice what was predicted.
         self._recent: dict[int, tuple[int, int, int, int]] = {}  # By doubling of length: a time and three costs.
+
+    def pay_for_trial(self) -> None:
+        self.savings, self.owed, self.last_trial = self.savings - self.owed, 0.0, self.batches
 
     def record(self, rows: int, longest: int, total: int, compute: int, elapsed: int, now: int) -> None:
         """`compute` is the worker's time, and `elapsed` includes the trip there and back."""

@@ -11,6 +11,7 @@ from batchloom_server.batching.curve import SIZES, Curve, Floats, rung_of
 
 Integers = NDArray[np.int64]
 _HOPE = 0.2  # How far the cost of the rows that stay behind is taken to fall, towards their cost in ideal company.
+_HOPE_IN_A_CROWD = 0.7  # A side that could fill a batch may have been cut short, with more rows beyond it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +79,9 @@ def mixed(curve: Curve, lengths: Integers, first: int, most: int) -> tuple[Optio
     # More rows will come. Without that hope, an odd few would leave now as readily as a full batch.
     company = np.array(_rungs_up_to(most))
     ideal = (curve.costs(company, lengths[rows], company * lengths[rows]) / company).min(axis=1)
-    before += _HOPE * (np.concatenate([[0], ideal[:first].cumsum()]) - before)
-    after += _HOPE * (np.concatenate([[0], ideal[:first:-1].cumsum()]) - after)
+    for least, side in ((before, ideal[:first]), (after, ideal[:first:-1])):
+        hope = _HOPE_IN_A_CROWD if len(side) >= most - 1 else _HOPE
+        least += hope * (np.concatenate([[0], side.cumsum()]) - least)
 
     ends = ends[: first + 1]
     plans = before[:, None] + beginning[: first + 1] + after[np.minimum(count - ends, len(after) - 1)]

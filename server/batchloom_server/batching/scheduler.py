@@ -252,6 +252,8 @@ class Scheduler[T: Item]:
         batch.left_at, batch.rows = now, sum(batch.sizes)
         batch.longest, batch.total_length = batch.lengths()
         queue.running_rows += batch.rows
+        if batch.costs.owed:
+            batch.costs.pay_for_trial()
         for slots in queue.slots:
             slots.busy += 1
 

@@ -95,8 +95,7 @@ def _pick[T: Item](options: Options, lane: Lane[T]) -> int:
     if costs.savings < losses[trial]:
         costs.last_trial += _TRIAL_GAP // 4
         return best
-    costs.savings -= losses[trial]
-    costs.last_trial = costs.batches
+    costs.owed = losses[trial]
     return trial
 
 
@@ -116,6 +115,7 @@ def _ceiling[T: Item](lane: Lane[T], curve: Curve, first: T, coming: int = 0) ->
 def choose[T: Item](lane: Lane[T], most: int) -> Departure[T]:
     """A batch of at most `most` rows, unless its first item is larger and cannot be split."""
     first, curve, queue = lane.first(), lane.costs.curve(), lane.backlog.queue
+    lane.costs.owed = 0.0
     if curve is None:
         target = size = min(most, _FIRST_SIZE)
         offers = _in_turn(lane, size)
