@@ -275,3 +275,15 @@ def test_costs_that_make_no_sense_stall_nothing(seed):
     requests = [simulation.send(rng.randrange(3), rng.choice([1, 1, 5, 100])) for _ in range(50)]
     simulation.run(1000)
     assert all(request.ended for request in requests)
+
+
+def test_rows_far_longer_than_any_seen_are_not_refused_on_a_guess():
+    def cost(lengths):
+        return 16 + 0.25 * len(lengths) ** 2 + 0.1 * sum(min(length, 256) for length in lengths)
+
+    simulation = Simulation(cost, lengths=lambda rng: rng.randint(20, 60), noise=0).closed_loop(64).run(5)
+    simulation.lengths = lambda rng: rng.randint(10_000, 100_000)
+    documents = simulation.send("other", rows=8, mixed=True, timeout=3000)
+    simulation.lengths = lambda rng: rng.randint(20, 60)
+    simulation.run(3)
+    assert documents.ended and not documents.failed

@@ -40,6 +40,8 @@ class Curve:
     """What getting to a worker and back adds. It varies with the load and not the batch, so it is not fitted."""
     most_rows: int
     """The top of the largest rung that has been measured."""
+    longest: int = 0
+    """The greatest length that is known to matter."""
     usual_length: int = 0
     minds_length: bool = False
     """Whether the lengths that have been seen make enough difference to sort by."""
@@ -115,4 +117,7 @@ def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[fl
     curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip, SIZES[rungs[-1]])
     rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
     minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)
-    return replace(curve, usual_length=int(samples[:, 2].sum() / samples[:, 0].sum()), minds_length=minds_length)
+    usual_length = int(samples[:, 2].sum() / samples[:, 0].sum())
+    return replace(
+        curve, longest=int(min(longest, curve.cut_off)), usual_length=usual_length, minds_length=minds_length
+    )

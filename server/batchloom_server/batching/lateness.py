@@ -61,15 +61,19 @@ def strain[T: Item](pieces: Sequence[T], backlog: Backlog[T], signature: Hashabl
     costs = queue.costs(signature, first.length)
     if (curve := costs.curve()) is None:
         return 0.0
-    size, length = first.limit, 0
-    if queue.self_sizing:
-        size = target_size(curve, curve.usual_length, min(size, 2 * curve.most_rows))
-        length = sum([piece.rows * piece.length for piece in pieces]) // rows
+
+    def best_size(length: int) -> int:
+        return target_size(curve, length, min(first.limit, 2 * curve.most_rows)) if queue.self_sizing else first.limit
+
+    # A function may truncate rows that are longer than any it has been given.
+    length = sum([piece.rows * min(piece.length, curve.longest) for piece in pieces]) // rows
+    size = best_size(length)
     if len(pieces) == 1 and rows <= size:
         return 0.0
     time_left = (first.deadline - now) * queue.workers()
-    own, a_row = _time_for(costs, size, length, rows), _time_for(costs, size, curve.usual_length, 1)
-    if own >= time_left and _is_measured(costs, size):
+    own = _time_for(costs, size, length, rows)
+    a_row = _time_for(costs, best_size(curve.usual_length), curve.usual_length, 1)
+    if own > _SAFETY * time_left and _is_measured(costs, size):
         return math.inf
     lines = backlog.turns.get(first.caller)
     callers = len(backlog.turns) + (not lines)
