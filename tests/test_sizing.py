@@ -287,3 +287,23 @@ def test_rows_far_longer_than_any_seen_are_not_refused_on_a_guess():
     simulation.lengths = lambda rng: rng.randint(20, 60)
     simulation.run(3)
     assert documents.ended and not documents.failed
+
+
+@pytest.mark.parametrize(("shapes", "pauses"), [(1, True), (25, False)])
+def test_there_is_a_pause_only_for_callers_who_are_likely_to_fit_the_batch(shapes, pauses):
+    def lengths(rng):
+        return 2 ** rng.randrange(shapes)
+
+    simulation = Simulation(lambda lengths: 50 + len(lengths), lengths=lengths, padded=True, noise=0)
+    simulation.closed_loop(2, turnaround=4).run(10).run(10)
+    busy_ms = sum(50 + size for size in simulation.sizes())
+    assert (busy_ms < 0.98 * 10_000) == pauses
+
+
+def test_a_pause_for_a_caller_who_has_left_is_short():
+    simulation = Simulation(lambda lengths: 100, noise=0).closed_loop(1, turnaround=2).run(5)
+    simulation.send = lambda **request: None  # The caller goes for good once it is answered.
+    last = Simulation.send(simulation)
+    simulation.run(1)
+    (_, before), (began, _) = simulation.batches[-2:]
+    assert last.ended and 0 < began - before.items[0].ended < 8 * MS

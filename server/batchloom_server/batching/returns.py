@@ -4,32 +4,51 @@ Such callers split into two groups that take turns, one running while the other 
 those that it has just answered. Callers that arrive at their own pace are not worth a pause. Times are in nanoseconds.
 """
 
+from collections.abc import Hashable
+
 _PATIENCE = 0.4  # How long callers have to come back, as a share of what their batch cost.
+_OVERDUE = 2.5  # A pause lasts at most this many times what they usually take.
 _RELIABLE = 0.7
 _GAIN = 0.2
+_LIKENESS_GAIN = 0.03
 
 
 class Returns:
-    __slots__ = ("_answered_at", "_reliability", "awaited", "turnaround", "until")
+    __slots__ = (
+        "_answered_at",
+        "_given_up_at",
+        "_reliability",
+        "_signature",
+        "awaited",
+        "likeness",
+        "turnaround",
+        "until",
+    )
 
     def __init__(self) -> None:
         self.awaited = 0
         """Rows that were answered and have not been replaced."""
         self.until = 0
-        """When they stop being expected."""
+        """When a pause for them would end."""
         self.turnaround = 0.0
         """How long they usually take, when they do come."""
-        self._answered_at = 0
+        self.likeness = 1.0
+        """How often one that comes could share a batch with the one before."""
+        self._signature: Hashable = None
+        self._answered_at = self._given_up_at = 0
         self._reliability = 0.0
 
     def answered(self, rows: int, compute: int, now: int) -> None:
         self._give_up(now)
         if not self.awaited:
             self._answered_at = now
-            self.until = now + int(_PATIENCE * compute)
+            self._given_up_at = now + int(_PATIENCE * compute)
+            self.until = min(self._given_up_at, now + int(_OVERDUE * self.turnaround))
         self.awaited += rows
 
-    def arrived(self, rows: int, now: int) -> None:
+    def arrived(self, rows: int, signature: Hashable, now: int) -> None:
+        self.likeness += _LIKENESS_GAIN * ((signature == self._signature) - self.likeness)
+        self._signature = signature
         self._give_up(now)
         if self.awaited > rows:
             self.awaited -= rows
@@ -50,6 +69,6 @@ class Returns:
         return max(self._answered_at + self.turnaround - now, self.turnaround / 4)
 
     def _give_up(self, now: int) -> None:
-        if self.awaited and now >= self.until:
+        if self.awaited and now >= self._given_up_at:
             self.awaited = 0
             self._reliability -= _GAIN * self._reliability

@@ -106,7 +106,7 @@ class Scheduler[T: Item]:
         backlog.newest = item.arrived, deadline
         self._held[caller] = self._held.get(caller, 0) + 1
         if queue.returns.awaited:
-            queue.returns.arrived(rows, now)
+            queue.returns.arrived(rows, signature, now)
         if lane not in backlog.ready:
             ready_at = lane.ready_at
             if queue.batch_timeout_micros:

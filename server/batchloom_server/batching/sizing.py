@@ -203,5 +203,6 @@ def is_worth_a_pause[T: Item](lane: Lane[T], now: int) -> bool:
     length = first.length if curve.minds_length else curve.usual_length
     paused = alike(curve, length, everyone)
     cost = paused.costs[-1] * lane.costs.level
-    gain = _optimism(lane.costs, everyone) * paused.speedups[-1] * cost / (cost + returns.still_to_wait(now))
-    return gain > _WORTH_A_PAUSE * max(alike(curve, length, without).speedups)
+    unpaused = max(alike(curve, length, without).speedups)
+    gain = returns.likeness * (_optimism(lane.costs, everyone) * paused.speedups[-1] - unpaused)
+    return (unpaused + gain) * cost / (cost + returns.still_to_wait(now)) > _WORTH_A_PAUSE * unpaused
