@@ -307,3 +307,11 @@ def test_a_pause_for_a_caller_who_has_left_is_short():
     simulation.run(1)
     (_, before), (began, _) = simulation.batches[-2:]
     assert last.ended and 0 < began - before.items[0].ended < 8 * MS
+
+
+@pytest.mark.parametrize("callers", [1, 64])
+@pytest.mark.parametrize(("curve", "size"), [("linear", None), ("worse than linear", None), ("linear", 1)])
+def test_at_three_times_capacity_with_short_timeouts_requests_of_several_batches_are_finished(curve, size, callers):
+    peak = Simulation(curve, size).closed_loop(16, rows=8).run(3).run(3).rate()
+    simulation = Simulation(curve, size).open_loop(3 * peak / 8, callers=callers, rows=8, timeout=250)
+    assert simulation.run(5).run(5).rate() > 0.8 * peak
