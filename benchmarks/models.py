@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -45,7 +46,7 @@ class Served:
     effort: float
     """Scales how long everything runs."""
     peak: float = 0.0
-    unbatched: float = 0.0
+    peak_callers: int = 0
 
     def tally(self, op: str, timeout: float = servers.TIMEOUT_SECONDS) -> Tally:
         return Tally(servers.sender(self.client, op, timeout))
@@ -113,8 +114,7 @@ async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
             await schedule([tally.closed_loop(requests, callers, give_up[op]) for op, tally in tallies.items()])
         for op, tally in tallies.items():
             report.row(workload.name, f"{callers} callers", "batchloom", op.replace("_", " "), tally)
-    served.peak = max(tallies[DEFAULT].rate for tallies in found.values())
-    served.unbatched = found[16][OFF].rate
+    served.peak, served.peak_callers = max((found[callers][DEFAULT].rate, callers) for callers in CALLERS)
 
     best = {callers: max(tally.rate for op, tally in found[callers].items() if op != DEFAULT) for callers in CALLERS}
     off = {callers: found[callers][OFF].rate for callers in CALLERS}
@@ -132,21 +132,39 @@ async def _pace(served: Served, callers: int) -> float:
     return trial.rate
 
 
-async def open_loops(served: Served, schedule: Schedule, timeout: float, seconds: float) -> None:
-    workload, report, seconds = served.workload, served.report, seconds * served.effort
-    ours, off, load = served.tally(DEFAULT), served.tally(OFF), "arrivals at 80% of the unbatched capacity"
-    per_second = 0.8 * served.unbatched
-    for turn in range(4):
-        requests = served.requests(ROWS, round(turn * per_second * seconds / 4))
-        await schedule([tally.open_loop(requests, per_second, seconds / 4) for tally in (ours, off)])
+async def _capacity(served: Served, tally: Tally, requests: list[Request], callers: int) -> float:
+    """Requests a second now, since the machine's pace can change by half within a minute."""
+    answered, seconds = len(tally.latencies), tally.seconds
+    await tally.closed_loop(requests, callers)
+    return (len(tally.latencies) - answered) / (tally.seconds - seconds)
+
+
+async def below_capacity(served: Served, schedule: Schedule, turns: int, seconds: float) -> None:
+    workload, report, load = served.workload, served.report, "arrivals at 80% of the unbatched capacity"
+    ours, off, unbatched = served.tally(DEFAULT), served.tally(OFF), served.tally(OFF)
+    probe = ROWS // 4 // workload.rows
+    for turn in range(math.ceil(turns * served.effort)):
+        per_second = 0.8 * await _capacity(served, unbatched, served.requests(probe, turn * probe), 16)
+        requests = served.requests(ROWS, len(ours.latencies))
+        order = (off, ours) if turn % 2 else (ours, off)
+        await schedule([tally.open_loop(requests, per_second, seconds) for tally in order])
+    unbatched.check("batchloom (size 1)")
     report.row(workload.name, load, "batchloom", "default", ours)
     report.row(workload.name, load, "batchloom", "size 1", off)
     report.target(f"{workload.name}, p99 with {load}", "batching off", ours.p99_ms, off.p99_ms, 1.0, " ms")
 
-    hurried, load = served.tally(DEFAULT, timeout), f"arrivals at twice capacity, {timeout * 1000:.0f} ms timeouts"
-    await hurried.open_loop(workload.requests, 2 * served.peak, seconds / 2, within=timeout)
+
+async def overloaded(served: Served, timeout: float, turns: int, seconds: float) -> None:
+    workload, report = served.workload, served.report
+    load = f"arrivals at twice capacity, {timeout * 1000:.0f} ms timeouts"
+    hurried, peak = served.tally(DEFAULT, timeout), served.tally(DEFAULT)
+    probe = workload.requests * math.ceil(2 * served.peak / len(workload.requests))
+    for _ in range(math.ceil(turns * served.effort)):
+        per_second = 2 * await _capacity(served, peak, probe, served.peak_callers)
+        await hurried.open_loop(workload.requests, per_second, seconds, within=timeout)
+    peak.check("batchloom (default)")
     report.row(workload.name, load, "batchloom", "default", hurried)
-    report.target(f"{workload.name}, answered in time with {load}", "its peak", hurried.rate, served.peak, 0.8)
+    report.target(f"{workload.name}, answered in time with {load}", "its peak", hurried.rate, peak.rate, 0.8)
 
 
 async def against_peers(served: Served) -> None:
@@ -175,11 +193,13 @@ async def against_peers(served: Served) -> None:
             key = max((key for key in trials if key[0] == peer), key=lambda key: trials[key].rate)
             tallies[peer, f"size {key[1]}"] = Tally(sends[key])
         offline = dict.fromkeys(OFFLINE_SIZES[few], 0.0)
-        rounds = 1 if quick else 3
+        rounds = 1 if quick else 4
+        ours, *others = tallies.values()
         for _ in range(rounds):
-            await _in_turn([tally.closed_loop(workload.requests, callers) for tally in tallies.values()])
-            for size in offline:
+            for size in offline:  # These two are the closest contenders, so they run back to back.
+                await ours.closed_loop(workload.requests, callers)
                 offline[size] += workload.offline(size)
+            await _in_turn([tally.closed_loop(workload.requests, callers) for tally in others])
 
     for (server, how), tally in tallies.items():
         report.row(workload.name, load, server, how, tally, headline=True)
@@ -198,7 +218,9 @@ async def real_model(make: Callable[[], Workload], report: Report, effort: float
         await against_fixed_sizes(served, _in_turn)
         if workload.offline:
             # A request of several rows takes as much longer, so it gets more time, and the loops run longer.
-            await open_loops(served, _in_turn, timeout=0.15 * workload.rows, seconds=10 * workload.rows**0.5)
+            longer = workload.rows**0.5
+            await below_capacity(served, _in_turn, turns=round(12 / longer), seconds=2.5 * longer)
+            await overloaded(served, timeout=0.15 * workload.rows, turns=3, seconds=5 * longer)
             await against_peers(served)
         else:
             for row in report.rows:
@@ -213,7 +235,8 @@ async def simulated(report: Report, effort: float) -> None:
     for curve in models_ops.CURVES:  # One at a time, since one's bursts would hold up another's arrivals.
         async with _serving(workloads.simulated(curve), report, effort) as served:
             await against_fixed_sizes(served, _together)
-            await open_loops(served, _together, timeout=0.15, seconds=16)
+            await below_capacity(served, _together, turns=4, seconds=4)
+            await overloaded(served, timeout=0.15, turns=1, seconds=8)
 
 
 async def burst(report: Report, effort: float) -> None:
