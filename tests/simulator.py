@@ -96,7 +96,7 @@ class Simulation:
             return self.queue, piece.length if self.padded else 0, False, self.now
 
         request.strain = self.scheduler.strain(request.pieces, *place(request.pieces[0]))
-        is_barred = request.strain and not self.queue.gate(request, False).admits(request.strain, self.now)
+        is_barred = request.strain and not self.queue.gate(request, False).admits(caller, request.strain, self.now)
         if is_barred or any(self.scheduler.add(piece, *place(piece)) for piece in request.pieces):
             self._fail(request)
         elif timeout:
@@ -156,7 +156,7 @@ class Simulation:
         if request.failed or request.ended:
             return
         if request.strain and request.has_begun:
-            self.queue.gate(request, False).lost(request.strain, self.now)
+            self.queue.gate(request, False).lost(request.caller, request.strain, self.now)
         for piece in request.pieces:
             if piece.place is not None:
                 self.scheduler.remove(piece, self.now)

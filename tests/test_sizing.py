@@ -212,6 +212,19 @@ def test_a_burst_that_just_fits_its_timeouts_is_answered_though_another_caller_k
     assert not any(request.failed for request in burst)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_caller_who_floods_and_runs_out_of_time_gets_no_other_refused_who_has_the_same_timeout(seed):
+    simulation = Simulation("linear", 1, noise=0, seed=seed)
+    simulation.cold = lambda rows: 0
+    simulation.open_loop(60, rows=8, timeout=1000).run(3)
+    assert any(request.failed and request.has_begun for request in simulation.requests)
+    others = []
+    for _ in range(5):
+        others.append(simulation.send("another", rows=90, timeout=1000))  # In turns, it takes 0.92 of that.
+        simulation.run(1)
+    assert not any(request.failed for request in others)
+
+
 def test_a_request_of_a_few_batches_keeps_its_turn_when_taking_turns_would_make_it_late():
     simulation = Simulation("linear", 1, noise=0)
     for caller in range(30):

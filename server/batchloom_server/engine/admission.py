@@ -90,7 +90,7 @@ class Admission:
         pieces = task.pieces or (task,)
         if task.deadline is not None and task.rows > 1:
             task.strain = scheduler.strain(pieces, queue, pieces[0].plan.signature, low, now)
-            if task.strain and not queue.gate(task, low).admits(task.strain, now):
+            if task.strain and not queue.gate(task, low).admits(task.caller, task.strain, now):
                 ledger.unqueue(task)
                 return TOO_LATE
         for piece in pieces:

@@ -62,7 +62,8 @@ class Ledger:
         if error.pushback_ms is not None and task.plan.op.traits.has_side_effects and task.has_begun:
             error = BatchloomError(error.code, error.message)  # Pushback would say that a retry is safe.
         if task.strain and task.has_begun and error.code is StatusCode.DEADLINE_EXCEEDED:
-            task.route.station.queue.gate(task, task.pack.ask.low_priority).lost(task.strain, self._clock.now())
+            gate = task.route.station.queue.gate(task, task.pack.ask.low_priority)
+            gate.lost(task.caller, task.strain, self._clock.now())
         self.unqueue(task)
         self.end([task], Answer(task.pack, task.position, 1, error, {}))
 
