@@ -58,6 +58,10 @@ class Request:
     def __post_init__(self):
         self.request, self.pieces = self, [self]
 
+    @property
+    def is_whole(self):
+        return len(self.request.pieces) == 1
+
     def cut(self, lengths):
         """Into a piece for each class of length, as the engine does."""
         lengths = np.array(lengths)

@@ -17,6 +17,7 @@ class Item:
     deadline: int | None = None
     caller: Any = None
     length: int = 0
+    is_whole: bool = True
     place: Any = None
 
 

@@ -190,6 +190,22 @@ def test_at_twice_capacity_most_of_the_peak_is_answered_in_time(curve, size):
     assert len(simulation.answered()) > 0.9 * len(ran)  # Little is spent on answers that come too late.
 
 
+@pytest.mark.parametrize("callers", [1, 16])
+@pytest.mark.parametrize(("curve", "timeout"), [("flat", 200), ("affine", 400), ("best at 8", 200)])
+def test_with_no_time_to_serve_every_padded_length_most_of_the_peak_is_still_answered(curve, timeout, callers):
+    peak = Simulation(curve, lengths=skewed, padded=True).closed_loop(256).run(3).run(3).rate()
+    simulation = Simulation(curve, lengths=skewed, padded=True).open_loop(2 * peak, callers=callers, timeout=timeout)
+    assert simulation.run(3).run(3).rate() > 0.8 * peak
+
+
+@pytest.mark.parametrize(("caller", "timeout"), [("another", 150), (0, 2000), (0, None)])
+def test_a_rare_length_is_not_passed_over_if_it_is_another_callers_or_has_time_to_wait(caller, timeout):
+    simulation = Simulation("flat", lengths=skewed, padded=True, noise=0).open_loop(1500, timeout=150).run(3)
+    rare = simulation.send(caller, length=5000, timeout=timeout)
+    simulation.run(0.3)
+    assert rare.ended and not rare.failed
+
+
 @pytest.mark.parametrize("callers", [1, 8, 64])
 @pytest.mark.parametrize(
     ("curve", "size", "mixed"),

@@ -1,11 +1,13 @@
 """Fits batches to their members' deadlines. Times are in nanoseconds."""
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 
 from batchloom_server.batching.costs import Costs
 from batchloom_server.batching.curve import rung_of
-from batchloom_server.batching.lanes import Backlog
+from batchloom_server.batching.lanes import Backlog, Lane, Line
+from batchloom_server.batching.options import alike
 from batchloom_server.batching.queues import Departure, Item, Queue
 from batchloom_server.batching.sizing import target_size
 
@@ -15,6 +17,8 @@ _SAFETY = 1.15  # A batch may cost this much more than was predicted.
 _NEARLY_FREE = 1.1
 _NEVER = 2**63
 _MOST_ROWS_OUT_OF_TURN = 128
+_LANES_COUNTED = 32
+_WORTH_PASSING = 1.1
 
 
 def leave_by(costs: Costs, arrived: int, deadline: int) -> int:
@@ -79,6 +83,40 @@ def strain[T: Item](pieces: Sequence[T], backlog: Backlog[T], signature: Hashabl
     callers = len(backlog.turns) + (not lines)
     in_turns = callers * (own + a_row * sum([line.rows for line in lines.values()]) if lines else own)
     return min(in_turns, own + a_row * backlog.rows) / time_left
+
+
+def most_pressing[T: Item](lines: list[Line[T]]) -> Lane[T]:
+    """Which of one caller's lanes goes next.
+
+    Oldest first leaves each length as long as possible to gather rows. But when serving every lane would take longer
+    than a timeout, some rows must be lost, and fewer are if the lane that gains most from a batch goes.
+    """
+    oldest = min(lines, key=lambda line: next(iter(line)).arrived)
+    item, lane, backlog = next(iter(oldest)), oldest.lane, oldest.lane.backlog
+    arrived, deadline = backlog.newest
+    # Passing over a part of a request would waste its other parts.
+    if item.deadline is None or deadline is None or oldest[item] or not item.is_whole:
+        return lane
+    allowed = max(item.deadline - item.arrived, deadline - arrived) * backlog.queue.workers()
+    if backlog.rows * lane.costs.peak < allowed:
+        return lane
+    own = [line.lane for line in lines]
+    speedups, needed = {}, 0.0
+    for each in dict.fromkeys([*own, *itertools.islice(backlog.ready, _LANES_COUNTED)]):
+        speedups[each], cost = _outlook(each)
+        needed += cost
+    best = max(own, key=speedups.__getitem__)
+    return best if needed > allowed and speedups[best] > _WORTH_PASSING * speedups[lane] else lane
+
+
+def _outlook[T: Item](lane: Lane[T]) -> tuple[float, float]:
+    """The speed-up of a lane's next batch, and what all its rows will cost."""
+    first, curve = lane.first(), lane.costs.curve()
+    if curve is None:
+        return 1.0, 0.0
+    options = alike(curve, first.length, min(lane.rows, first.limit, 2 * curve.most_rows))
+    speedup = max(options.speedups)
+    return speedup, lane.costs.level * lane.rows * options.costs[0] / speedup
 
 
 def keeps_its_turn[T: Item](batch: Departure[T], callers: int, now: int) -> bool:

@@ -101,6 +101,8 @@ class Item(Protocol):
     caller: Hashable
     length: int
     """Of its longest row, or 0 if rows have no lengths."""
+    is_whole: bool
+    """Whether it is all of its request."""
     place: Any
     """The scheduler's own record of where it waits; None when it does not."""
 

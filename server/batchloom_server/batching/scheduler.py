@@ -213,8 +213,8 @@ class Scheduler[T: Item]:
                 if not runnable:
                     continue
                 lane = runnable[0]
-                if backlog.queue.self_sizing:  # Oldest first leaves each length as long as possible to gather rows.
-                    lane = min(runnable, key=lambda lane: next(iter(lines[lane])).arrived)
+                if backlog.queue.self_sizing and len(runnable) > 1:
+                    lane = lateness.most_pressing([lines[lane] for lane in runnable])
                 lane.lines.move_to_end(caller, last=False)
                 return lane
         for lane in backlog.ready:

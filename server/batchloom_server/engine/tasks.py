@@ -59,6 +59,7 @@ class Piece:
     deadline: int | None
     first_row: int
     inputs: Sequence[Rows]
+    is_whole = True
     length: int
     limit: int
     order: Array | None
@@ -138,6 +139,8 @@ class Cutting(Piece):
     """One of several pieces."""
 
     __slots__ = ("_task",)
+
+    is_whole = False
 
     def __init__(self, task: Task, share: Share, limit: int) -> None:
         self._task = task
