@@ -7,6 +7,7 @@ and the load share the machine's cores. Contenders take turns at the same reques
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import math
 import sys
@@ -81,7 +82,13 @@ async def _serving(workload: Workload, report: Report, effort: float) -> AsyncIt
             warm_up = served.tally(DEFAULT)
             await warm_up.closed_loop(workload.requests, ROWS_IN_FLIGHT // workload.rows)
             served.peak = warm_up.rate
-        yield served
+        # A full collection of PyTorch's objects would stop the load for 200 ms, and so set the p99.
+        gc.collect()
+        gc.freeze()
+        try:
+            yield served
+        finally:
+            gc.unfreeze()
 
 
 async def _in_turn(runs: list[Awaitable[Any]]) -> None:
@@ -154,8 +161,8 @@ async def below_capacity(served: Served, schedule: Schedule, turns: int, seconds
     report.target(f"{workload.name}, p99 with {load}", "batching off", ours.p99_ms, off.p99_ms, 1.0, " ms")
 
 
-async def overloaded(served: Served, timeout: float, turns: int, seconds: float) -> None:
-    workload, report = served.workload, served.report
+async def overloaded(served: Served, turns: int, seconds: float) -> None:
+    workload, report, timeout = served.workload, served.report, served.workload.timeout
     load = f"arrivals at twice capacity, {timeout * 1000:.0f} ms timeouts"
     hurried, peak = served.tally(DEFAULT, timeout), served.tally(DEFAULT)
     probe = workload.requests * math.ceil(2 * served.peak / len(workload.requests))
@@ -216,11 +223,10 @@ async def real_model(make: Callable[[], Workload], report: Report, effort: float
     workload = make()
     async with _serving(workload, report, effort) as served:
         await against_fixed_sizes(served, _in_turn)
+        longer = math.sqrt(workload.timeout / Workload.timeout)  # Slow requests need longer turns to form a queue.
+        await below_capacity(served, _in_turn, turns=round(12 / longer), seconds=2.5 * longer)
+        await overloaded(served, turns=3, seconds=5 * longer)
         if workload.offline:
-            # A request of several rows takes as much longer, so it gets more time, and the loops run longer.
-            longer = workload.rows**0.5
-            await below_capacity(served, _in_turn, turns=round(12 / longer), seconds=2.5 * longer)
-            await overloaded(served, timeout=0.15 * workload.rows, turns=3, seconds=5 * longer)
             await against_peers(served)
         else:
             for row in report.rows:
@@ -236,7 +242,7 @@ async def simulated(report: Report, effort: float) -> None:
         async with _serving(workloads.simulated(curve), report, effort) as served:
             await against_fixed_sizes(served, _together)
             await below_capacity(served, _together, turns=4, seconds=4)
-            await overloaded(served, timeout=0.15, turns=1, seconds=8)
+            await overloaded(served, turns=1, seconds=8)
 
 
 async def burst(report: Report, effort: float) -> None:

@@ -66,6 +66,8 @@ class Workload:
     """For Infinity."""
     offline: Callable[[int], float] | None = None
     """The seconds that all its rows take with no server, sorted by length, in batches of a given size."""
+    timeout: float = 0.15
+    """Under overload, in seconds. It is a few times what a typical request takes alone, or more."""
 
 
 def _skewed(median: int, rng: random.Random) -> list[int]:
@@ -125,7 +127,7 @@ def reranking() -> Workload:
     requests = [Request({"query": _words(8, rng), "passage": texts[at : at + 4]}, k=3) for at in range(0, ROWS, 4)]
     offline = functools.partial(_sorted_run, rerank.Reranker(), requests)
     offline(8)
-    return Workload("ms-marco-MiniLM-L6-v2", op, requests, (4, 8), 4, model, rerank.MODEL, offline)
+    return Workload("ms-marco-MiniLM-L6-v2", op, requests, (4, 8), 4, model, rerank.MODEL, offline, timeout=0.6)
 
 
 def next_tokens() -> Workload:
@@ -137,7 +139,7 @@ def next_tokens() -> Workload:
         outputs = function(np.concatenate([request.inputs["tokens"] for request in alike]))
         for request, expected in zip(alike, outputs["log_probs"]):
             request.expected = expected
-    return Workload("distilgpt2", op, requests, (2, 16, 64))
+    return Workload("distilgpt2", op, requests, (2, 16, 64), timeout=0.6)
 
 
 def vector_search() -> Workload:
