@@ -1,8 +1,12 @@
+import psutil
 import pytest
 
 from tests.servers import ServerProcess
 
 pytest.register_assert_rewrite("tests.checks", "tests.golden")
+
+if not hasattr(psutil.Process, "net_connections"):  # `make floors` installs psutil 5, which has another name for it.
+    psutil.Process.net_connections = psutil.Process.connections
 
 
 @pytest.fixture(scope="session")
