@@ -29,7 +29,8 @@ from models_workloads import ROWS, Request, Workload
 
 from batchloom_client import AsyncClient
 
-CALLERS = (2, 16, 256)
+ROUND_SECONDS = {2: 0.3, 16: 0.75, 256: 1.5}  # By the number of callers.
+CALLERS = tuple(ROUND_SECONDS)
 ROWS_IN_FLIGHT = 64  # Beside the peers.
 MOSEC_SIZES, INFINITY_SIZES, OFFLINE_SIZES = [1, 2, 4], [2, 4, 8], [8, 16]
 WAIT_MICROS = 3000
@@ -104,21 +105,24 @@ async def _together(runs: list[Awaitable[Any]]) -> None:
 Schedule = Callable[[list[Awaitable[Any]]], Awaitable[None]]
 
 
-async def against_fixed_sizes(served: Served, schedule: Schedule) -> None:
+async def against_fixed_sizes(served: Served, schedule: Schedule, seconds: float) -> None:
+    """Each contender runs for about `seconds` with each number of callers."""
     workload, report = served.workload, served.report
     found: dict[int, dict[str, Tally]] = {}
     for callers in CALLERS:
         tallies = found[callers] = {op: served.tally(op) for op in [DEFAULT, *_rivals(workload, callers)]}
         # Short rounds, taken in turn, spread the machine's changes of pace over all the contenders.
-        rounds, seconds = {2: (16, 0.3), 16: (3, 1.5)}.get(callers, (1, 3.0))
-        seconds *= served.effort
         pace = await _pace(served, callers)
-        count = max(seconds * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
-        for turn in range(rounds):
+        count = max(ROUND_SECONDS[callers] * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
+        # A rival that is far behind has lost, and is judged on what it has done by then.
+        give_up = {op: None if op == DEFAULT else max(count / pace / 2, 1.2) for op in tallies}
+        running = list(tallies)
+        for turn in range(math.ceil(seconds * served.effort * pace / count)):
             requests = served.requests(count, turn * round(count))
-            # A rival that is far behind at half time has lost, and is judged on what it has done by then.
-            give_up = {op: None if op == DEFAULT else max(count / pace / 2, 1.2) for op in tallies}
-            await schedule([tally.closed_loop(requests, callers, give_up[op]) for op, tally in tallies.items()])
+            await schedule([tallies[op].closed_loop(requests, callers, give_up[op]) for op in running])
+            behind = 0.6 * max(tally.rate for tally in tallies.values())
+            lost = {op for op in running if op != DEFAULT and tallies[op].seconds > 1 and tallies[op].rate < behind}
+            running = [op for op in reversed(running) if op not in lost]
         for op, tally in tallies.items():
             report.row(workload.name, f"{callers} callers", "batchloom", op.replace("_", " "), tally)
     served.peak, served.peak_callers = max((found[callers][DEFAULT].rate, callers) for callers in CALLERS)
@@ -222,9 +226,11 @@ async def against_peers(served: Served) -> None:
 async def real_model(make: Callable[[], Workload], report: Report, effort: float) -> None:
     workload = make()
     async with _serving(workload, report, effort) as served:
-        await against_fixed_sizes(served, _in_turn)
+        # Where sorting by length plays no part, the default and the best size are close, and take longer to tell apart.
+        await against_fixed_sizes(served, _in_turn, seconds=6 if workload.offline else 20)
         longer = math.sqrt(workload.timeout / Workload.timeout)  # Slow requests need longer turns to form a queue.
-        await below_capacity(served, _in_turn, turns=round(12 / longer), seconds=2.5 * longer)
+        turns = round((12 if workload.offline else 6) / longer)
+        await below_capacity(served, _in_turn, turns, seconds=2.5 * longer)
         await overloaded(served, turns=3, seconds=5 * longer)
         if workload.offline:
             await against_peers(served)
@@ -240,7 +246,7 @@ HEADLINES = {"default": {"how": "defaults"}, "size 1": {"server": "batching off"
 async def simulated(report: Report, effort: float) -> None:
     for curve in models_ops.CURVES:  # One at a time, since one's bursts would hold up another's arrivals.
         async with _serving(workloads.simulated(curve), report, effort) as served:
-            await against_fixed_sizes(served, _together)
+            await against_fixed_sizes(served, _together, seconds=4.5)
             await below_capacity(served, _together, turns=4, seconds=4)
             await overloaded(served, turns=1, seconds=8)
 
