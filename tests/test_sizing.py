@@ -329,6 +329,22 @@ def test_there_is_a_pause_only_for_callers_who_are_likely_to_fit_the_batch(shape
     assert (busy_ms < 0.98 * 10_000) == pauses
 
 
+@pytest.mark.parametrize("callers", [4, 16])
+def test_callers_who_come_back_late_only_while_the_model_has_their_cores_come_to_share_a_batch(callers):
+    simulation = Simulation("flat")
+
+    def call():
+        simulation.send(then=lambda: simulation.after(0.2, come_back))
+
+    def come_back():
+        simulation.after(12 if simulation.queue.running_rows else 1, call)
+
+    for caller in range(callers):
+        simulation.after(caller, call)
+    sizes = simulation.run(2).run(4).sizes()
+    assert sizes.count(callers) > 0.8 * len(sizes)
+
+
 def test_a_pause_for_a_caller_who_has_left_is_short():
     simulation = Simulation(lambda lengths: 100, noise=0).closed_loop(1, turnaround=2).run(5)
     simulation.send = lambda **request: None  # The caller goes for good once it is answered.

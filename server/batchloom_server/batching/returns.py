@@ -9,6 +9,8 @@ from collections.abc import Hashable
 _PATIENCE = 0.4  # How long callers have to come back, as a share of what their batch cost.
 _OVERDUE = 2.5  # A pause lasts at most this many times what they usually take.
 _RELIABLE = 0.7
+_ON_TRIAL = 0.8  # One failure then ends the pauses.
+_FIRST_TRIAL = 4  # In batches. Each later one comes after twice as many.
 _GAIN = 0.2
 _LIKENESS_GAIN = 0.03
 
@@ -18,7 +20,9 @@ class Returns:
         "_answered_at",
         "_given_up_at",
         "_reliability",
+        "_rows_about",
         "_signature",
+        "_steady_for",
         "awaited",
         "likeness",
         "turnaround",
@@ -37,9 +41,19 @@ class Returns:
         self._signature: Hashable = None
         self._answered_at = self._given_up_at = 0
         self._reliability = 0.0
+        self._rows_about = self._steady_for = 0
 
-    def answered(self, rows: int, compute: int, now: int) -> None:
+    def answered(self, rows: int, others: int, compute: int, now: int) -> None:
+        """`others` are the rows that are still waiting or running."""
         self._give_up(now)
+        if rows + others != self._rows_about:
+            self._rows_about, self._steady_for = rows + others, 0
+        elif rows >= others > 0:
+            # Callers that share the model's cores come back late for as long as it does not pause. They are known by
+            # their number, which stays the same, and are given a pause in which to show it.
+            self._steady_for += 1
+            if self._steady_for >= _FIRST_TRIAL and self._steady_for.bit_count() == 1 and not self.are_reliable:
+                self._reliability, self.turnaround = _ON_TRIAL, _PATIENCE * compute / _OVERDUE
         if not self.awaited:
             self._answered_at = now
             self._given_up_at = now + int(_PATIENCE * compute)

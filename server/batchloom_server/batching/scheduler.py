@@ -63,8 +63,7 @@ class Scheduler[T: Item]:
 
     def expected_wait(self, queue: Queue) -> int:
         """About how long the queue's backlog will take to clear."""
-        rows = sum(backlogs[queue].rows for backlogs in self._backlogs if queue in backlogs)
-        return int(rows * queue.row_cost / queue.workers())
+        return int(self._rows_in(queue) * queue.row_cost / queue.workers())
 
     def next_wakeup(self) -> int | None:
         """When a batch next becomes ready with nothing else happening."""
@@ -188,7 +187,10 @@ class Scheduler[T: Item]:
         if not departure.low:
             queue.slots[0].last_urgent = now, compute
         if queue.self_sizing:
-            queue.returns.answered(rows, compute, now)
+            queue.returns.answered(rows, self._rows_in(queue) + queue.running_rows, compute, now)
+
+    def _rows_in(self, queue: Queue) -> int:
+        return sum([backlogs[queue].rows for backlogs in self._backlogs if queue in backlogs])
 
     def _next_runnable(self, now: int) -> Lane[T] | None:
         for backlogs in self._backlogs:
