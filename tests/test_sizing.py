@@ -85,6 +85,25 @@ def test_it_follows_a_change_of_load():
     assert usual_size(simulation.closed_loop(255).run(0.5).run(1)) == 64
 
 
+def costly_past_one(lengths):
+    return 13 if len(lengths) == 1 else 30 + 0.7 * len(lengths)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_larger_batch_is_tried_as_soon_as_it_can_be_though_pairs_have_been_slow(seed):
+    simulation = Simulation("step past 1", noise=0.1, seed=seed).closed_loop(2).run(10)
+    assert max(simulation.closed_loop(6).run(0.2).sizes()) >= 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sizes_that_were_first_measured_during_a_stall_get_a_second_chance(seed):
+    def stalled_at_first(lengths):
+        return costly_past_one(lengths) * (4 if len(simulation.batches) < 4 else 1)
+
+    simulation = Simulation(stalled_at_first, seed=seed).closed_loop(16)
+    assert usual_size(simulation.run(4).run(1)) == 16
+
+
 def test_a_slow_first_call_at_each_size_is_not_held_against_it():
     simulation, seen = Simulation("flat"), set()
     simulation.cold = lambda rows: 0 if rows in seen else seen.add(rows) or 300

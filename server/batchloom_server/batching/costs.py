@@ -8,7 +8,7 @@ from batchloom_server.batching.curve import Curve, fit, rung_of
 _FLOOR = 150_000  # The server's own work on any batch. It also keeps the jitter of a trivial function from mattering.
 _LONGEST_TRIP = 5_000_000
 _SAMPLES_PER_RUNG = 16
-_STALE_BATCHES = 48
+STALE_BATCHES = 48
 # In compute. A fit holds up the next batch for a millisecond or two, so a curve that predicts well is kept longer.
 _REFIT_AFTER, _REFIT_AFTER_SURPRISE = 3_000_000_000, 400_000_000
 _SURPRISING = 1.15
@@ -26,6 +26,8 @@ class Rung:
 
     last_batch: int
     measured: int = 0
+    is_confirmed: bool = False
+    """Whether it has been tried again after a while out of use."""
     samples: list[tuple[int, int, int, float]] = field(default_factory=list)
 
 
@@ -45,6 +47,8 @@ class Costs:
         """Kept for the sizing policy: the time that it may lose to trying other sizes."""
         self.owed = 0.0
         """What the batch just chosen will lose if it is a trial. Deadlines may yet have it chosen anew."""
+        self.boldest = 0
+        """The largest size that has been tried."""
         self.saved_up_to = self.last_trial = 0
         self._curve: Curve | None = None
         self._began = 0  # What had been spent when the oldest sample was taken.
@@ -80,10 +84,11 @@ class Costs:
             self._refit_at = min(self._refit_at, self._fitted_at + _REFIT_AFTER_SURPRISE)
         if rung.measured < 3:
             self._refit_at = 0
-        elif self.batches - rung.last_batch > _STALE_BATCHES:
+        elif self.batches - rung.last_batch > STALE_BATCHES:
             del samples[:-1]
         elif len(samples) > 2 and self._curve is not None:
             self._follow(surprise)
+        self.boldest = max(self.boldest, rows)
         rung.last_batch = self.batches
         rung.measured += 1
         samples.append((rows, longest, total, cost / self.level))
@@ -123,7 +128,7 @@ class Costs:
         has_changed = self._shocks >= _SHOCKS or abs(math.log(self.level)) > _UPHEAVAL
         if has_changed and self.spent - self._began > _SHORTEST_MEMORY:
             # So large a change may have moved the best size too, so learning starts again.
-            self.rungs, self._curve, self.level, self._began = {}, None, 1.0, self.spent
+            self.rungs, self._curve, self.level, self._began, self.boldest = {}, None, 1.0, self.spent, 0
 
     def _cut_offs(self) -> list[float]:
         """The cut-off in use, and others to try against it."""

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from batchloom_server.batching.costs import Costs
+from batchloom_server.batching.costs import STALE_BATCHES, Costs
 from batchloom_server.batching.curve import Curve, rung_of
 from batchloom_server.batching.lanes import Lane
 from batchloom_server.batching.options import Options, alike, mixed
@@ -65,6 +65,22 @@ def _optimism(costs: Costs, size: int) -> float:
     return 1 + doubt / 2 if samples == 1 else 1.0
 
 
+def _overdue_trial(options: Options, costs: Costs) -> int | None:
+    """An option to try whatever it is predicted to cost, since a wrong prediction would keep it from being tried."""
+    # Two rows can cost more than twice one, and eight hardly more than two. Small batches alone would never show it.
+    if costs.boldest < options.sizes[-1] <= _FIRST_SIZE:
+        costs.boldest = options.sizes[-1]
+        return len(options.sizes) - 1
+    # Learning often starts again because the machine has stalled, and its first measurements are then far too high.
+    for index in range(len(options.sizes) - 1, 0, -1):
+        if rung := costs.rungs.get(rung_of(options.sizes[index])):
+            if rung.is_confirmed or costs.batches - rung.last_batch <= STALE_BATCHES:
+                return None
+            rung.is_confirmed = True  # Now, since deadlines may cut the trial short every time.
+            return index
+    return None
+
+
 def _pick[T: Item](options: Options, lane: Lane[T]) -> int:
     """The best option, or now and then another, since only a measurement can show that it has become better."""
     if len(options.sizes) == 1:
@@ -73,6 +89,8 @@ def _pick[T: Item](options: Options, lane: Lane[T]) -> int:
     is_at_ease = at_own_pace and lane.backlog.rows < _LONG_BACKLOG  # Faster batches would answer no more requests.
     costs.savings += (_TRIAL_SHARE_AT_EASE if is_at_ease else _TRIAL_SHARE) * (costs.spent - costs.saved_up_to)
     costs.saved_up_to = costs.spent
+    if not is_at_ease and (overdue := _overdue_trial(options, costs)) is not None:
+        return overdue
     hopes = [gain * _optimism(costs, size) for size, gain in zip(options.sizes, options.speedups)]
     if at_own_pace and max(hopes) < _WORTH_A_WAIT * hopes[0]:
         del hopes[_harmless(options, lane) :]
