@@ -208,7 +208,7 @@ def _by_length[T: Item](lane: Lane[T], curve: Curve, items: list[T], most: int) 
 def is_worth_a_pause[T: Item](lane: Lane[T], now: int) -> bool:
     """Whether to wait for callers that were just answered and are about to come back."""
     returns, curve, first = lane.backlog.queue.returns, lane.costs.curve(), lane.first()
-    coming, waiting = returns.expected(now), lane.backlog.rows
+    coming, waiting = returns.expected(now), lane.rows
     if not coming or curve is None:
         return False
     if first.deadline is not None and first.deadline < returns.until + 4 * lane.costs.peak:
