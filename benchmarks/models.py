@@ -113,7 +113,8 @@ async def against_fixed_sizes(served: Served, schedule: Schedule, seconds: float
         tallies = found[callers] = {op: served.tally(op) for op in [DEFAULT, *_rivals(workload, callers)]}
         # Short rounds, taken in turn, spread the machine's changes of pace over all the contenders.
         pace = await _pace(served, callers)
-        count = max(ROUND_SECONDS[callers] * pace, min(callers + ROWS / workload.rows / 2, 2 * callers))
+        # Callers send several times each, or a round would be little but its start and its end.
+        count = max(ROUND_SECONDS[callers] * pace, min(callers + ROWS / workload.rows / 2, 4 * callers))
         # A rival that is far behind has lost, and is judged on what it has done by then.
         give_up = {op: None if op == DEFAULT else max(count / pace / 2, 1.2) for op in tallies}
         running = list(tallies)
