@@ -5,7 +5,6 @@ import contextlib
 import mmap
 import socket
 import threading
-import time
 from collections import Counter
 
 import grpc
@@ -13,107 +12,15 @@ import psutil
 import pytest
 import trustme
 import uvloop
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from batchloom_proto import errors
 from batchloom_proto.wire import PUSHBACK_HEADER
-from batchloom_server.api.calls import Streaming, Unary
-from batchloom_server.api.health import HealthApi
-from batchloom_server.api.reflection import reflection_methods
-from batchloom_server.batching.budget import Budget
-from batchloom_server.settings.schema import Settings, SettingsError
-from batchloom_server.telemetry.traffic import Traffic
+from batchloom_server.settings.schema import SettingsError
 from batchloom_server.transports.grpc import corks, intake, server, shared, streams
 from batchloom_server.transports.listeners import TcpAddress, UnixAddress
+from tests.bare_transport import LOOPBACK, MIB, OWN_CONNECTION, Served, serving
 from tests.http2 import framed, raw_client
 from tests.servers import until
-
-MIB = 2**20
-LOOPBACK = TcpAddress("127.0.0.1", 0)
-OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-
-
-class Session:
-    """Echoes each message, or for a number, sends that many bytes."""
-
-    def __init__(self, stream):
-        self.stream, self.turns, self.closes = stream, [], 0
-
-    def receive(self, messages):
-        self.turns.append(len(messages))
-        for message in messages:
-            if message == b"raise":
-                raise errors.invalid("as asked")
-            self.stream.send(bytes(int(message)) if message.isdigit() else message)
-
-    def half_closed(self):
-        self.stream.finish()
-
-    def closed(self):
-        self.closes += 1
-
-
-class Served:
-    def __init__(self, max_bytes=1024 * MIB, max_requests=16384, **settings):
-        self.budget, self.traffic = Budget(max_bytes, max_requests), Traffic()
-        self.turns, self.held, self.gone, self.sessions, self.skipped_seconds = [], [], [], [], 0
-        self.health = HealthApi({"": lambda: True, "other": lambda: False})
-        methods = {
-            "/t/Echo": Unary(self._echo),
-            "/t/Hold": Unary(self._hold),
-            "/t/Fail": Unary(self._fail),
-            "/t/Stream": Streaming(self._open),
-            **self.health.methods(),
-            **reflection_methods([health_pb2.DESCRIPTOR]),
-        }
-        self.transport = server.GrpcTransport(methods, Settings(**settings), self.budget, self.traffic, self._now)
-
-    def _now(self):
-        return time.monotonic() + self.skipped_seconds
-
-    def _echo(self, calls):
-        self.turns.append(len(calls))
-        for call in calls:
-            call.reply(bytes(int(call.message)) if call.message.isdigit() else call.message)
-
-    def _hold(self, calls):
-        self.held += calls
-        for call in calls:
-            call.watch(lambda call=call: self.gone.append(call))
-
-    def _fail(self, calls):
-        raise errors.invalid(calls[0].message.decode()) if calls[0].message else KeyError("secret")
-
-    def _open(self, stream):
-        if stream.header("refuse"):
-            raise errors.unavailable("refused", 7)
-        self.sessions.append(Session(stream))
-        return self.sessions[-1]
-
-    def call(self, name, message=b"", **options):
-        return self.channel.unary_unary(f"/t/{name}")(message, **options)
-
-    def stream(self, **options):
-        return self.channel.stream_stream("/t/Stream")(**options)
-
-    def stall_reads(self, client, count):
-        return [client.call("/t/Echo", framed(b"ab", claimed_size=3), is_whole=False) for _ in range(count)]
-
-
-@contextlib.asynccontextmanager
-async def serving(address=LOOPBACK, **settings):
-    served = Served(**settings)
-    (bound,) = await served.transport.start([address])
-    served.target = str(bound)
-    try:
-        async with grpc.aio.insecure_channel(served.target, OWN_CONNECTION) as served.channel:
-            yield served
-    finally:
-        await served.transport.stop(0)
-    traffic = served.traffic
-    assert (served.budget.held_bytes, traffic.unsent_bytes, traffic.unread_calls, traffic.open_streams) == (0, 0, 0, 0)
-    assert all(session.closes == 1 for session in served.sessions)
 
 
 @pytest.fixture
@@ -438,33 +345,6 @@ def test_only_the_named_connection_is_corked_and_no_socket_is_closed_or_changed(
         assert corked() == [0, 1, 0, 0]
         found.uncork()
         assert corked() == [0, 0, 0, 0] and all(each.getblocking() for each in accepted + clients)
-
-
-@pytest.mark.skipif(not hasattr(health_pb2, "HealthListResponse"), reason="this version cannot read the reply")
-async def test_health_lists_its_services(served):
-    listed = await served.channel.unary_unary("/grpc.health.v1.Health/List")(b"")
-    statuses = health_pb2.HealthListResponse.FromString(listed).statuses
-    assert {name: each.ServingStatus.Name(each.status) for name, each in statuses.items()} == {
-        "": "SERVING",
-        "other": "NOT_SERVING",
-    }
-
-
-async def test_a_drain_ends_a_health_watch(served):
-    watch = health_pb2_grpc.HealthStub(served.channel).Watch(health_pb2.HealthCheckRequest(service="absent"))
-    assert (await watch.read()).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
-    served.health.drain()
-    assert await watch.read() is grpc.aio.EOF and (await watch.code()).name == "OK"
-
-
-async def test_reflection_finds_a_method_by_its_name(served):
-    names = ["grpc.health.v1.Health", "grpc.health.v1.Health.Check", "grpc.health.v1.Health.Absent", "absent", ""]
-    requests = [reflection_pb2.ServerReflectionRequest(file_containing_symbol=name) for name in names]
-    call = reflection_pb2_grpc.ServerReflectionStub(served.channel).ServerReflectionInfo(iter(requests))
-    service, method, *absent = [response async for response in call]
-    assert method.file_descriptor_response == service.file_descriptor_response
-    assert method.file_descriptor_response.file_descriptor_proto
-    assert [each.error_response.error_code for each in absent] == [grpc.StatusCode.NOT_FOUND.value[0]] * 3
 
 
 async def test_tls_files_are_read_again_when_they_change_unless_they_are_broken(tmp_path, caplog):

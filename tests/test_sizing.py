@@ -364,6 +364,18 @@ def test_callers_who_come_back_late_only_while_the_model_has_their_cores_come_to
     assert sizes.count(callers) > 0.8 * len(sizes)
 
 
+def test_rows_of_other_padded_lengths_do_not_count_against_a_pause():
+    def cost(lengths):
+        return 80 + sum(lengths)
+
+    def short(rng):
+        return max(round(rng.lognormvariate(2.1, 0.97)), 1)
+
+    simulation = Simulation(cost, lengths=short, padded=True).closed_loop(16).run(20).run(20)
+    pairs = zip(simulation.batches[-100:], simulation.batches[-99:])
+    assert sum(began > before.items[0].ended for (_, before), (began, _) in pairs) > 30
+
+
 def test_a_pause_for_a_caller_who_has_left_is_short():
     simulation = Simulation(lambda lengths: 100, noise=0).closed_loop(1, turnaround=2).run(5)
     simulation.send = lambda **request: None  # The caller goes for good once it is answered.
