@@ -157,6 +157,19 @@ async def test_an_old_connection_is_replaced_and_no_call_fails(launch):
                 peers |= {each.raddr for each in process.net_connections("tcp") if each.status == "ESTABLISHED"}
 
 
+@pytest.mark.parametrize("width", [4, 2**17])
+async def test_a_call_that_meets_a_closing_connection_is_sent_on_the_next(launch, width):
+    x = scores(1, width)
+
+    async def caller(client):
+        for _ in range(200):
+            assert (await client.top_k(x, 1)).values == x.max()
+
+    with launch(max_connection_age_seconds=0.02) as server:
+        async with server.client(stream=False, retries=0) as client, asyncio.timeout(120):
+            await asyncio.gather(*(caller(client) for _ in range(8)))
+
+
 async def test_the_drain_waits_for_a_client_that_is_slow_to_read(launch):
     x = np.zeros((1, 2**18), np.float32)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]

@@ -74,8 +74,9 @@ def _options(target: str, tls: Tls | None, by_shared_name: bool) -> list[tuple[s
         "grpc.http2.max_pings_without_data": 0,
         # Otherwise every channel to a target shares one connection, and its back-off.
         "grpc.use_local_subchannel_pool": 1,
-        # The clients retry for themselves, and gRPC would keep a copy of each message in case.
-        "grpc.enable_retries": 0,
+        # Only gRPC knows that a call met a closing connection and was never seen. It then sends the call again, if it
+        # is no larger than this. A stream keeps nothing, since the server speaks first.
+        "grpc.per_rpc_retry_buffer_size": 2**31 - 1,
     }
     if tls and tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
