@@ -105,8 +105,8 @@ async def _together(runs: list[Awaitable[Any]]) -> None:
 Schedule = Callable[[list[Awaitable[Any]]], Awaitable[None]]
 
 
-async def against_fixed_sizes(served: Served, schedule: Schedule, seconds: float) -> None:
-    """Each contender runs for about `seconds` with each number of callers."""
+async def against_fixed_sizes(served: Served, schedule: Schedule, seconds: float, rounds: int = 1) -> None:
+    """With each number of callers, each contender runs for about `seconds`, and for at least so many rounds."""
     workload, report = served.workload, served.report
     found: dict[int, dict[str, Tally]] = {}
     for callers in CALLERS:
@@ -118,7 +118,7 @@ async def against_fixed_sizes(served: Served, schedule: Schedule, seconds: float
         # A rival that is far behind has lost, and is judged on what it has done by then.
         give_up = {op: None if op == DEFAULT else max(count / pace / 2, 1.2) for op in tallies}
         running = list(tallies)
-        for turn in range(math.ceil(seconds * served.effort * pace / count)):
+        for turn in range(math.ceil(served.effort * max(seconds * pace / count, rounds))):
             requests = served.requests(count, turn * round(count))
             await schedule([tallies[op].closed_loop(requests, callers, give_up[op]) for op in running])
             behind = 0.6 * max(tally.rate for tally in tallies.values())
@@ -228,9 +228,10 @@ async def real_model(make: Callable[[], Workload], report: Report, effort: float
     workload = make()
     async with _serving(workload, report, effort) as served:
         # Where sorting by length plays no part, the default and the best size are close, and take longer to tell apart.
-        await against_fixed_sizes(served, _in_turn, seconds=6 if workload.offline else 20)
+        seconds, rounds = (6, 1) if workload.offline else (20, 10)
+        await against_fixed_sizes(served, _in_turn, seconds, rounds)
         longer = math.sqrt(workload.timeout / Workload.timeout)  # Slow requests need longer turns to form a queue.
-        turns = round((12 if workload.offline else 6) / longer)
+        turns = round((20 if workload.offline else 6) / longer)
         await below_capacity(served, _in_turn, turns, seconds=2.5 * longer)
         await overloaded(served, turns=3, seconds=5 * longer)
         if workload.offline:
