@@ -9,6 +9,11 @@ import pytest
 from tests.simulator import CURVES, MS, Simulation, skewed
 
 
+def longest_batch(simulation):
+    batches = [batch for began, batch in simulation.batches if began >= simulation.since]
+    return max(simulation.curve([batch.longest] * batch.rows) for batch in batches)
+
+
 def usual_size(simulation):
     return Counter(simulation.sizes()).most_common(1)[0][0]
 
@@ -102,6 +107,26 @@ def test_sizes_that_were_first_measured_during_a_stall_get_a_second_chance(seed)
 
     simulation = Simulation(stalled_at_first, seed=seed).closed_loop(16)
     assert usual_size(simulation.run(4).run(1)) == 16
+
+
+def test_a_size_that_suited_short_rows_does_not_get_its_second_chance_with_long_ones():
+    simulation = Simulation("longest row", noise=0)
+    for lengths in ([250] * 40, [4] * 200, [10, 30, 100, 250] * 4):
+        for length in lengths:
+            simulation.send(length=length)
+        simulation.run(5)
+    simulation.closed_loop(1, length=30).run(2)
+    for length in [30, 250] * 12:
+        simulation.send(length=length)
+    assert longest_batch(simulation.run(3)) < 400
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_once_rows_are_sorted_no_batch_is_padded_to_more_than_twice_what_has_been_measured(seed):
+    simulation = Simulation("longest row", lengths=skewed, noise=0.15, seed=seed).closed_loop(256).run(4)
+    padded = [batch.rows * batch.longest for _, batch in simulation.batches]
+    for index, (_, batch) in enumerate(simulation.batches[8:], 8):  # The first few show that length matters.
+        assert batch.rows == 1 or padded[index] <= 2 * max(padded[:index])
 
 
 def test_a_slow_first_call_at_each_size_is_not_held_against_it():
@@ -207,6 +232,14 @@ def test_at_twice_capacity_most_of_the_peak_is_answered_in_time(curve, size):
     assert simulation.rate() > 0.8 * peak
     ran = [request for request in simulation.requests if (request.ended or 0) > simulation.since]
     assert len(simulation.answered()) > 0.9 * len(ran)  # Little is spent on answers that come too late.
+
+
+def test_under_overload_short_rows_get_more_turns_but_long_ones_are_not_shut_out():
+    peak = Simulation("longest row", lengths=skewed).closed_loop(256).run(3).run(5).rate()
+    simulation = Simulation("longest row", lengths=skewed).open_loop(2 * peak, timeout=150).run(2).run(8)
+    assert simulation.rate() > 1.25 * peak
+    long = [request for request in simulation.requests if request.length > 80 and request.arrived > simulation.since]
+    assert sum(not request.failed for request in long) > 0.1 * len(long)
 
 
 @pytest.mark.parametrize("callers", [1, 16])

@@ -40,6 +40,8 @@ class Curve:
     """What getting to a worker and back adds. It varies with the load and not the batch, so it is not fitted."""
     most_rows: int
     """The top of the largest rung that has been measured."""
+    most_padded: int
+    """The most that the rows of a measured batch have come to, if each is counted as long as the longest."""
     longest: int = 0
     """The greatest length that is known to matter."""
     usual_length: int = 0
@@ -114,7 +116,8 @@ def fit(by_rung: dict[int, list[tuple[int, int, int, float]]], cut_offs: list[fl
     # Only what stands out from the noise is a step.
     seen = [middles[i] ** 3 / (middles[i] ** 2 + 2 * noise**2 / len(by_rung[i]) + 1e-12) for i in rungs]
     steps = np.interp(np.arange(len(SIZES)), rungs, seen)
-    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip, SIZES[rungs[-1]])
+    most_padded = int((samples[:, 0] * samples[:, 1]).max())
+    curve = Curve(weights.tolist(), np.exp(steps), cut_offs[best], trip, SIZES[rungs[-1]], most_padded)
     rows, longest = int(samples[:, 0].max()), int(samples[:, 1].max())
     minds_length = curve.cost(rows, longest, rows * longest) > _MATTERS * curve.cost(rows, 0, 0)
     usual_length = int(samples[:, 2].sum() / samples[:, 0].sum())

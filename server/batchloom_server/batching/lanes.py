@@ -16,10 +16,11 @@ from batchloom_server.batching.queues import Departure, Item, Queue, Reason
 class Line[T: Item](OrderedDict[T, int]):
     """One caller's items, oldest first, each with how many of its rows have left."""
 
-    __slots__ = ("caller", "lane", "rows")
+    __slots__ = ("caller", "lane", "rows", "turns")
     caller: Hashable
     lane: Lane[T]
     rows: int
+    turns: int
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +39,7 @@ class Backlog[T: Item]:
         return next(reversed(next(reversed(self.turns[caller].values()))))
 
     def pass_turn(self, served: Line[T]) -> None:
+        served.turns += 1
         lines = self.turns.get(served.caller)
         if lines is not None:
             self.turns.move_to_end(served.caller)
@@ -88,7 +90,7 @@ class Lane[T: Item]:
 
     def open_line(self, caller: Hashable) -> Line[T]:
         line: Line[T] = Line()
-        line.caller, line.lane, line.rows = caller, self, 0
+        line.caller, line.lane, line.rows, line.turns = caller, self, 0, 0
         self.lines[caller] = line
         self.backlog.turns.setdefault(caller, OrderedDict())[self] = line
         return line

@@ -19,6 +19,7 @@ _NEVER = 2**63
 _MOST_ROWS_OUT_OF_TURN = 128
 _LANES_COUNTED = 32
 _WORTH_PASSING = 1.1
+_ITEMS_COMPARED = 64
 
 
 def leave_by(costs: Costs, arrived: int, deadline: int) -> int:
@@ -119,6 +120,30 @@ def _outlook[T: Item](lane: Lane[T]) -> tuple[float, float]:
     return speedup, lane.costs.level * lane.rows * options.costs[0] / speedup
 
 
+def _is_overloaded[T: Item](backlog: Backlog[T], row_cost: float, now: int) -> bool:
+    """Whether the backlog would use up half of the time that its newest item has left."""
+    _, deadline = backlog.newest
+    return deadline is not None and 2 * backlog.rows * row_cost > (deadline - now) * backlog.queue.workers()
+
+
+def lead_with_short_rows[T: Item](lane: Lane[T], now: int) -> None:
+    """Under overload, give every other turn of a caller's to its short rows.
+
+    Some of its rows must be lost, and many short ones fit in the time of one long one. The turns in between go to its
+    oldest row, so that no length is shut out.
+    """
+    line = next(iter(lane.lines.values()))
+    if not line.turns % 2 or not _is_overloaded(lane.backlog, lane.costs.row_cost, now):
+        return
+    oldest, curve = lane.first(), lane.costs.curve()
+    if curve is None or not curve.minds_length or oldest.deadline is None or line[oldest] or not oldest.is_whole:
+        return
+    items = sorted(itertools.islice(line, _ITEMS_COMPARED), key=lambda item: item.length)
+    short = items[len(items) // 4]  # The very shortest would have companions on one side only.
+    if short.is_whole and short.length < oldest.length:
+        line.move_to_end(short, last=False)
+
+
 def keeps_its_turn[T: Item](batch: Departure[T], callers: int, now: int) -> bool:
     """Whether the batch's first item has a few rows left, which taking turns with the other callers would make late."""
     item = batch.items[0]
@@ -151,7 +176,7 @@ def shape[T: Item](batch: Departure[T], backlog: Backlog[T], now: int) -> list[T
     # Under overload, the oldest items have the least time left. Small batches made for their sake would slow the
     # workers down, and make everyone else as late as they are.
     arrived, deadline = backlog.newest
-    if deadline is not None and 2 * backlog.rows * pace > (deadline - now) * queue.workers():
+    if deadline is not None and _is_overloaded(backlog, pace, now):
         overtaken = [
             item
             for item, budget in [(items[index], budgets[index]) for index in by_urgency]

@@ -94,4 +94,7 @@ def mixed(curve: Curve, lengths: Integers, first: int, most: int) -> tuple[Optio
     speedups = best_speedup * costs / (costs + plans - plans[best])  # Less what each would cost the other rows.
     speedups[0] = 1.0
     kept = [low + plans[low:high].argmin() for low, high in itertools.pairwise(rungs)]
+    # Far past what has been measured, the curve may have put down to the rows' content what their padding costs.
+    padded = sizes * lengths[begins + sizes - 1]
+    kept = [index for index in kept if index == 0 or padded[index] <= 2 * curve.most_padded]
     return Options(sizes[kept].tolist(), costs[kept].tolist(), speedups[kept].tolist()), begins[kept].tolist()

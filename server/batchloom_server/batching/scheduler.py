@@ -225,7 +225,10 @@ class Scheduler[T: Item]:
         return None
 
     def _choose(self, lane: Lane[T], now: int) -> Departure[T]:
-        queue, limit = lane.backlog.queue, lane.first().limit
+        queue = lane.backlog.queue
+        if queue.self_sizing:
+            lateness.lead_with_short_rows(lane, now)
+        limit = lane.first().limit
         most = _low_priority_rows(lane, limit, now) if lane.backlog.low else limit
         batch = sizing.choose(lane, most) if queue.self_sizing else lane.fill(most)
         if most < limit and lane.rows < limit:

@@ -28,6 +28,7 @@ _WORTH_A_WAIT = 1.2  # A batch keeps its first members waiting, which a small ga
 _LONG_BACKLOG = 16  # Arrivals at random seldom leave this many rows waiting, unless they are more than can be served.
 _WORTH_SHARING = 0.8
 _WORTH_A_PAUSE = 1.02
+_UNLIKE = 2
 
 
 def _first_good(speedups: list[float]) -> int:
@@ -75,6 +76,9 @@ def _overdue_trial(options: Options, costs: Costs) -> int | None:
     for index in range(len(options.sizes) - 1, 0, -1):
         if rung := costs.rungs.get(rung_of(options.sizes[index])):
             if rung.is_confirmed or costs.batches - rung.last_batch <= STALE_BATCHES:
+                return None
+            # Much longer rows than it was measured with would confirm nothing, and could take seconds.
+            if options.costs[index] > _UNLIKE * max([cost for *_, cost in rung.samples], default=math.inf):
                 return None
             rung.is_confirmed = True  # Now, since deadlines may cut the trial short every time.
             return index
