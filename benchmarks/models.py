@@ -205,7 +205,7 @@ async def against_peers(served: Served) -> None:
             key = max((key for key in trials if key[0] == peer), key=lambda key: trials[key].rate)
             tallies[peer, f"size {key[1]}"] = Tally(sends[key])
         offline = dict.fromkeys(OFFLINE_SIZES[few], 0.0)
-        rounds = 1 if quick else 4
+        rounds = 1 if quick else 8
         ours, *others = tallies.values()
         for _ in range(rounds):
             for size in offline:  # These two are the closest contenders, so they run back to back.

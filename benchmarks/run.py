@@ -22,7 +22,7 @@ from sections import ON_REQUEST, SCRIPTS, SECTIONS
 from works import HEADLINE
 
 _FOR_SECTIONS = ("triton", "mosec", "mlserver", "release", "node")
-_SECTION_SECONDS, _SCRIPT_SECONDS = 300, 3300
+_SECTION_SECONDS, _SCRIPT_SECONDS = 300, 3600
 
 
 def _about(quick: bool) -> dict[str, str]:
