@@ -270,6 +270,16 @@ def test_under_overload_requests_that_take_several_batches_are_finished_or_not_b
     assert simulation.run(4).run(5).rate() > 0.8 * peak
 
 
+def test_at_twice_capacity_requests_of_a_few_rows_that_each_need_companions_keep_most_of_the_peak():
+    def costly(lengths):
+        return 1.5 * CURVES["longest row"](lengths) + 0.25 * len(lengths) * min(max(lengths), 256) + 12
+
+    ask = {"rows": 4, "mixed": True}
+    peak = Simulation(costly, lengths=skewed).closed_loop(64, **ask).run(10).run(60).rate()
+    simulation = Simulation(costly, lengths=skewed).open_loop(2 * peak / 4, timeout=600, **ask)
+    assert simulation.run(10).run(90).rate() > 0.92 * peak
+
+
 def test_a_burst_that_just_fits_its_timeouts_is_answered_though_another_caller_keeps_running_out_of_time():
     simulation = Simulation("linear", 1, noise=0)
     simulation.cold = lambda rows: 0

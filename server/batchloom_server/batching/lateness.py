@@ -20,6 +20,8 @@ _MOST_ROWS_OUT_OF_TURN = 128
 _LANES_COUNTED = 32
 _WORTH_PASSING = 1.1
 _ITEMS_COMPARED = 64
+# Pieces too small to fill batches cost about this much more in a queue that its gate keeps short.
+_WITH_FEW_COMPANIONS = 2
 
 
 def leave_by(costs: Costs, arrived: int, deadline: int) -> int:
@@ -80,6 +82,8 @@ def strain[T: Item](pieces: Sequence[T], backlog: Backlog[T], signature: Hashabl
     a_row = _time_for(costs, best_size(curve.usual_length), curve.usual_length, 1)
     if own > _SAFETY * time_left and _is_measured(costs, size):
         return math.inf
+    if rows < len(pieces) * size:
+        own *= _WITH_FEW_COMPANIONS
     lines = backlog.turns.get(first.caller)
     callers = len(backlog.turns) + (not lines)
     in_turns = callers * (own + a_row * sum([line.rows for line in lines.values()]) if lines else own)
