@@ -14,7 +14,8 @@ from batchloom_server.batching.curve import SIZES, Curve, rung_of
 def random_curve(rng):
     """A call, a row, its content and its padding each cost something, and sizes have steps."""
     weights = [rng.uniform(1e6, 2e7), 0, rng.uniform(0, 1e6), 0, 0, rng.uniform(0, 1e4), rng.uniform(1e4, 2e5), 0, 0]
-    return Curve(weights, np.array([rng.uniform(0.9, 1.1) for _ in SIZES]), rng.choice([math.inf, 150]), 1e5, 64)
+    steps = np.array([rng.uniform(0.9, 1.1) for _ in SIZES])
+    return Curve(weights, steps, rng.choice([math.inf, 150]), 1e5, most_rows=64, most_padded=2**40)
 
 
 @pytest.mark.parametrize("seed", range(40))
