@@ -85,6 +85,24 @@ def test_a_slower_machine_is_not_blamed_on_the_size_in_use():
     assert simulation.run(5).rate() > 0.95 * before / 1.6
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_backlog_from_a_stall_is_still_sorted_by_length(seed):
+    def p99(size):
+        simulation = Simulation("longest row", size, lengths=skewed, seed=seed).open_loop(45).run(10)
+        simulation.curve = lambda lengths: 5 * CURVES["longest row"](lengths)
+        simulation.run(1).curve = CURVES["longest row"]
+        return simulation.run(10).p99()
+
+    assert p99(None) < 1.5 * p99(1)
+
+
+@pytest.mark.parametrize("after", ["flat", "worse than linear", "best at 8"])
+def test_it_follows_a_change_of_cost_after_which_length_no_longer_matters(after):
+    simulation = Simulation("longest row", lengths=skewed).closed_loop(256).run(5)
+    simulation.curve = CURVES[after]
+    assert simulation.run(20).run(5).rate() > 0.9 * Simulation(after).closed_loop(256).run(5).run(5).rate()
+
+
 def test_it_follows_a_change_of_load():
     simulation = Simulation("flat").closed_loop(1).run(3)
     assert usual_size(simulation.closed_loop(255).run(0.5).run(1)) == 64

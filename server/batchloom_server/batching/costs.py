@@ -126,7 +126,9 @@ class Costs:
         self.level *= min(max(surprise, 0.5), 2.0) ** _LEVEL_GAIN
         self._shocks = self._shocks + 1 if abs(math.log(surprise)) > _UPHEAVAL else 0
         has_changed = self._shocks >= _SHOCKS or abs(math.log(self.level)) > _UPHEAVAL
-        if has_changed and self.spent - self._began > _SHORTEST_MEMORY:
+        # What length costs takes many batches to learn, and without it the backlog from a stall would go unsorted.
+        minds_length = self._curve is not None and self._curve.minds_length
+        if has_changed and not minds_length and self.spent - self._began > _SHORTEST_MEMORY:
             # So large a change may have moved the best size too, so learning starts again.
             self.rungs, self._curve, self.level, self._began, self.boldest = {}, None, 1.0, self.spent, 0
 
